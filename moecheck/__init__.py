@@ -1,0 +1,40 @@
+"""moecheck tells whether a Mixture-of-Experts + LoRA kernel computes the right thing.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "core.activation": ["Activation"],
+    "core.alignment": ["AlignProblem", "Alignment"],
+    "core.case": ["Case", "Source"],
+    "core.errors": ["InputError", "Unsupported"],
+    "core.loading": ["load_target"],
+    "core.precision": ["Precision"],
+    "core.presets": ["PRESETS"],
+    "core.problem": ["Problem", "Projection"],
+    "core.router": ["Router"],
+    "core.target": ["Supports", "Target"],
+    "files.building": ["build"],
+    "oracle": ["Verdict", "expect", "judge", "judge_alignment", "judge_routing"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_SUBPACKAGES = ("core", "files", "fuzz", "interpreter", "optimized", "oracle", "reference")
+
+__all__ = list(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"moecheck.{name}")
+    if name in _HOME_OF:
+        return getattr(importlib.import_module(f"moecheck.{_HOME_OF[name]}"), name)
+    raise AttributeError(f"module 'moecheck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -1,0 +1,1 @@
+"""What every other part shares: cases, problems, number formats, presets and the target protocol."""

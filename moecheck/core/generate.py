@@ -1,0 +1,137 @@
+"""From a case to its tensors. Stored cases depend on every constant here: change none, add fields instead.
+
+Every gain is a power of two, so a smaller case has the larger one's digits and MXFP4 can express the gain.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.case import MXFP4_BLOCK, Case
+from moecheck.core.counter import Stream
+from moecheck.core.errors import InputError
+from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.parallel import expert_map, tensor_shard
+from moecheck.core.problem import Problem, Projection
+
+# Under the clamped activation, one gate row and one up row in 16 are 2³ times louder and so pass the limit.
+_LOUD_PERIOD, _LOUD_EXPONENT = 16, 3
+_LOUD_ROW = {"gate": 0, "up": 1}
+
+
+def generate(case: Case, device: torch.device | str = "cpu") -> Problem:
+    """The problem that `case` describes, with the same bits on every device."""
+    if case.source is not None:
+        raise InputError("this case takes its weights from a checkpoint: use moecheck.build(case)")
+    device = torch.device(device)
+    base = {name: _base_projection(case, name, device) for name in ("gate", "up", "down")}
+    return assemble(case, base, Activation(case.activation), inputs(case, device))
+
+
+def assemble(
+    case: Case, base: dict[str, Projection], activation: Activation, tokens: tuple[Tensor, Tensor, Tensor]
+) -> Problem:
+    """Put the case's adapters and parallel split on top of base projections and `(x, topk_ids, topk_weights)`."""
+    x, topk_ids, topk_weights = tokens
+    gate, up, down = (_with_adapters(case, name, base[name], x.device) for name in ("gate", "up", "down"))
+    enabled = [slot not in case.disabled for slot in range(case.slots)]
+    whole = Problem(
+        x,
+        topk_ids,
+        topk_weights,
+        gate,
+        up,
+        down,
+        activation,
+        token_slot=_token_slots(case, x.device),
+        slot_enabled=torch.tensor(enabled, dtype=torch.bool, device=x.device),
+        expert_map=None if case.local_experts is None else expert_map(case.experts, case.local_experts, x.device),
+    )
+    return tensor_shard(whole, case.tp_rank, case.tp_size)
+
+
+def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """`x`, `topk_ids` and `topk_weights`."""
+    x = Stream(case.seed, "x", device).bell(case.tokens, case.hidden, std=1.0, dtype=torch.float32)
+    if case.values == "outliers":  # as in real models, a few channels are 16 times the rest
+        x *= torch.where(torch.arange(case.hidden, device=device) % 64 == 3, 8.0, 0.5)
+
+    scores = Stream(case.seed, "scores", device).words(case.tokens, case.experts)
+    if case.routing == "skewed":  # every eighth expert draws three times and keeps its best
+        for draw in ("second", "third"):
+            again = Stream(case.seed, f"scores.{draw}", device).words(case.tokens, range(0, case.experts, 8))
+            scores[:, ::8] = torch.maximum(scores[:, ::8], again)
+    # The expert's id in the low bits leaves no ties for a device to break in its own way.
+    scores.mul_(2**16).add_(torch.arange(case.experts, device=device))
+    topk_ids = scores.topk(case.top_k, dim=1).indices.int()
+
+    # From ½ to 1½ times 1/√k, not normalised: with k = 1 a weight of one would hide a forgotten multiplication.
+    draws = Stream(case.seed, "topk_weights", device).words(case.tokens, case.top_k) >> 9
+    topk_weights = (draws + 2**22).float() * 2.0 ** (_unit_exponent(case.top_k) - 23)
+    return x.to(TORCH_DTYPES[case.dtype]), topk_ids, topk_weights
+
+
+def _unit_exponent(terms: int) -> int:
+    """The power of two nearest 1/√terms, which keeps a sum of that many terms near unit scale."""
+    return -(terms.bit_length() // 2)
+
+
+def _base_projection(case: Case, name: str, device: torch.device) -> Projection:
+    out, n = (case.hidden, case.intermediate) if name == "down" else (case.intermediate, case.hidden)
+    experts, dtype = case.owned_experts, TORCH_DTYPES[case.dtype]
+    exponent = _unit_exponent(n)
+    loud = slice(0)
+    if case.activation == "swiglu_oai":
+        if name == "down":
+            exponent -= 1
+        else:
+            loud = slice(_LOUD_ROW[name], None, _LOUD_PERIOD)
+
+    stream = Stream(case.seed, f"{name}.weight", device)
+    if case.weight_format == "mxfp4":
+        weight = stream.fill((experts, out, n // 2), torch.uint8, lambda words: words >> 24)
+        # Uniform codes have an rms of 2.9. Scales of 2⁻³, 2⁻² and 2⁻¹ make that 0.96, and differ between blocks.
+        scales = Stream(case.seed, f"{name}.scales", device).fill(
+            (experts, out, n // MXFP4_BLOCK), torch.uint8, lambda words: words % 3 + (124 + exponent)
+        )
+        scales[:, loud] += _LOUD_EXPONENT
+    else:
+        weight, scales = stream.bell(experts, out, n, std=2.0**exponent, dtype=dtype), None
+        weight[:, loud] *= 2**_LOUD_EXPONENT
+    bias = Stream(case.seed, f"{name}.bias", device).bell(experts, out, std=0.5, dtype=dtype) if case.bias else None
+    return Projection(weight, scales, bias)
+
+
+def _with_adapters(case: Case, name: str, base: Projection, device: torch.device) -> Projection:
+    """Adapters whose term is about half the base product. Disabled slots hold real values too."""
+    if not case.ranks:
+        return base
+    _, out, n = base.shape
+    experts, dtype, R = case.owned_experts, TORCH_DTYPES[case.dtype], max(case.ranks)
+    gain = -1 + (0 if case.source is None else _weight_exponent(base))
+    a = torch.zeros(case.slots, len(experts), R, n, dtype=dtype, device=device)
+    b = torch.zeros(case.slots, len(experts), out, R, dtype=dtype, device=device)
+    for slot, rank in enumerate(case.ranks):
+        a_values, b_values = (Stream(case.seed, f"{name}.{factor}.{slot}", device) for factor in "ab")
+        a[slot, :, :rank] = a_values.bell(experts, rank, n, std=2.0 ** _unit_exponent(n), dtype=dtype)
+        b[slot, :, :, :rank] = b_values.bell(experts, out, rank, std=2.0 ** (_unit_exponent(rank) + gain), dtype=dtype)
+    return replace(base, lora_a=a, lora_b=b)
+
+
+def _weight_exponent(base: Projection) -> int:
+    """The power of two by which a checkpoint's projection scales a vector, from an order statistic of it."""
+    E, _, n = base.shape
+    typical = float(base.dense(0).abs().median()) if E else 0.0
+    return math.frexp(typical)[1] - _unit_exponent(n) if 0 < typical < math.inf else 0
+
+
+def _token_slots(case: Case, device: torch.device) -> Tensor:
+    if not case.ranks or case.assignment == "single":
+        return torch.full((case.tokens,), 0 if case.ranks else -1, dtype=torch.int32, device=device)
+    # The first L + 1 tokens take each slot and then the base model, so that small cases hold every kind.
+    token = torch.arange(case.tokens, device=device)
+    draws = Stream(case.seed, "token_slot", device).words(case.tokens)
+    return (torch.where(token <= case.slots, token + 1, draws) % (case.slots + 1) - 1).int()

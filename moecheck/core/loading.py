@@ -1,0 +1,83 @@
+"""Finding a target by name."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from moecheck.core.errors import InputError
+from moecheck.core.precision import Precision
+from moecheck.core.target import FunctionTarget, PreparedTarget, Supports, Target
+
+ENTRY_POINT_GROUP = "moecheck.targets"
+_BUILT_IN = {"optimized": "moecheck.optimized:TARGET", "torch-loop": "moecheck.targets.torch_loop:TARGET"}
+
+
+def registered_targets() -> dict[str, str]:
+    """Each registered name with the `module:attribute` that it stands for."""
+    entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return _BUILT_IN | {entry.name: entry.value for entry in entries if entry.name not in _BUILT_IN}
+
+
+def load_target(name: str) -> Target:
+    """Load `path/to/file.py:attribute`, `package.module:attribute`, or a registered name."""
+    registered = registered_targets()
+    place, _, attribute = registered.get(name, name).rpartition(":")
+    if not place or not attribute:
+        raise InputError(
+            f"unknown target {name!r}: give file.py:function, package.module:function, "
+            f"or one of {', '.join(registered)}"
+        )
+    if place.endswith(".py") and not Path(place).expanduser().is_file():
+        raise InputError(f"the target's file {place} does not exist")
+    try:
+        module = _import_file(Path(place).expanduser()) if place.endswith(".py") else _import_module(place)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {place} raised {type(error).__name__}: {error}") from error
+    if not hasattr(module, attribute):
+        raise InputError(f"{place} has nothing called {attribute!r}")
+    return as_target(getattr(module, attribute))
+
+
+def as_target(thing: Any) -> Target:
+    """A target from a function, or from an object or class with `prepare`. What it leaves unsaid is default."""
+    if isinstance(thing, type) and hasattr(thing, "prepare"):
+        try:
+            thing = thing()
+        except Exception as error:
+            raise InputError(f"making a {thing.__name__} raised {type(error).__name__}: {error}") from error
+    declared = {}
+    for name, kind in (("supports", Supports), ("precision", Precision), ("deterministic", bool)):
+        if (value := getattr(thing, name, None)) is not None:
+            if not isinstance(value, kind):
+                raise InputError(f"a target's {name} must be a {kind.__name__}; got {value!r:.60}")
+            declared[name] = getattr(thing, name)
+    if hasattr(thing, "prepare"):
+        return PreparedTarget(thing.prepare, **declared)
+    if callable(thing):
+        return FunctionTarget(thing, **declared)
+    raise InputError(f"a target is a function or has a prepare method; got {type(thing).__name__}")
+
+
+def _import_module(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file as Python would run it: its neighbours can be imported."""
+    path = path.resolve()
+    name = f"moecheck_target_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    # Cached bytecode is matched by size and whole seconds, so after a quick edit it would be the old kernel.
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    return module

@@ -1,0 +1,191 @@
+"""A problem: the tensors that one call of the layer is given.
+
+T tokens, E experts, k experts a token, H hidden size, I intermediate size, L adapter slots, R largest rank.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.case import MXFP4_BLOCK
+from moecheck.core.errors import InputError
+from moecheck.core.formats import TORCH_DTYPES, decode_mxfp4
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """`v·Wᵀ + bias + (v·Aᵀ)·Bᵀ` for each local expert. The adapter's scale is folded into B."""
+
+    weight: Tensor  # [E_local, out, in]; for MXFP4 uint8 [E_local, out, in/2]
+    scales: Tensor | None = None  # for MXFP4 uint8 [E_local, out, in/32]
+    bias: Tensor | None = None  # [E_local, out]
+    lora_a: Tensor | None = None  # [L, E_local, R, in], zero past a slot's rank
+    lora_b: Tensor | None = None  # [L, E_local, out, R]
+
+    def __post_init__(self) -> None:
+        _expect("weight", self.weight, ("E_local", "out", "in"))
+        E, out, n = self.shape
+        if self.scales is not None:
+            if n % MXFP4_BLOCK or {self.weight.dtype, self.scales.dtype} != {torch.uint8}:
+                raise InputError(f"MXFP4 needs uint8 weight and scales, in blocks of {MXFP4_BLOCK} inputs")
+            _expect("scales", self.scales, (E, out, n // MXFP4_BLOCK))
+        elif not self.weight.is_floating_point():
+            raise InputError(f"a weight of {self.weight.dtype} needs scales")
+        if self.bias is not None:
+            _expect("bias", self.bias, (E, out))
+        if (self.lora_a is None) != (self.lora_b is None):
+            raise InputError("lora_a and lora_b go together")
+        if self.lora_a is not None and self.lora_b is not None:
+            _expect("lora_a", self.lora_a, ("L", E, "R", n))
+            _expect("lora_b", self.lora_b, (self.lora_a.shape[0], E, out, self.rank))
+
+    @property
+    def format(self) -> str:
+        return "plain" if self.scales is None else "mxfp4"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """`(E_local, out, in)`, whatever the storage."""
+        E, out, stored = self.weight.shape
+        return E, out, stored if self.scales is None else 2 * stored
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.lora_a is None else self.lora_a.shape[2]
+
+    def dense(self, e: int | Tensor) -> Tensor:
+        """Local expert `e`'s weight as float32 [out, in]."""
+        if self.scales is None:
+            return self.weight[e].to(torch.float32, copy=True)
+        return decode_mxfp4(self.weight[e], self.scales[e])
+
+    def without_adapters(self) -> "Projection":
+        return replace(self, lora_a=None, lora_b=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`out[t] = Σ w · down(activation(gate(x[t]), up(x[t])))` over the local experts of token `t`."""
+
+    x: Tensor  # [T, H]
+    topk_ids: Tensor  # [T, k] int32, global expert ids
+    topk_weights: Tensor  # [T, k] float32
+    gate: Projection  # out, in = I, H
+    up: Projection  # out, in = I, H
+    down: Projection  # out, in = H, I
+    activation: Activation
+    token_slot: Tensor  # [T] int32, −1 for no adapter
+    slot_enabled: Tensor  # [L] bool; tokens of a disabled slot get the base model
+    expert_map: Tensor | None = None  # [E] int32: local index, or −1 where another rank owns the expert
+
+    def __post_init__(self) -> None:
+        E, I, H = self.gate.shape
+        _expect("x", self.x, ("T", H))
+        if self.x.dtype not in (*TORCH_DTYPES.values(), torch.float64):
+            raise InputError(f"x must be {', '.join(TORCH_DTYPES)}; got {self.x.dtype}")
+        _expect("topk_ids", self.topk_ids, (self.tokens, "k"))
+        _expect("topk_weights", self.topk_weights, tuple(self.topk_ids.shape))
+        _expect("token_slot", self.token_slot, (self.tokens,))
+        _expect("slot_enabled", self.slot_enabled, ("L",))
+        if self.expert_map is not None:
+            _expect("expert_map", self.expert_map, ("E",))
+        if self.up.shape != (E, I, H) or self.down.shape != (E, H, I):
+            raise InputError(
+                f"gate is {(E, I, H)}, so up must be the same and down {(E, H, I)}; "
+                f"got {self.up.shape} and {self.down.shape}"
+            )
+        for name, projection in self.projections.items():
+            if projection.lora_a is not None:
+                _expect(f"{name}.lora_a", projection.lora_a, (self.slots, E, "R", "in"))
+
+    @property
+    def projections(self) -> dict[str, Projection]:
+        return {"gate": self.gate, "up": self.up, "down": self.down}
+
+    @property
+    def tokens(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def hidden(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def intermediate(self) -> int:
+        return self.gate.shape[1]
+
+    @property
+    def top_k(self) -> int:
+        return self.topk_ids.shape[1]
+
+    @property
+    def local_experts(self) -> int:
+        return self.gate.shape[0]
+
+    @property
+    def experts(self) -> int:
+        return self.local_experts if self.expert_map is None else self.expert_map.shape[0]
+
+    @property
+    def slots(self) -> int:
+        return self.slot_enabled.shape[0]
+
+    @property
+    def rank(self) -> int:
+        return max(projection.rank for projection in self.projections.values())
+
+    def without_adapters(self) -> "Problem":
+        return replace(
+            self,
+            gate=self.gate.without_adapters(),
+            up=self.up.without_adapters(),
+            down=self.down.without_adapters(),
+            token_slot=torch.full_like(self.token_slot, -1),
+            slot_enabled=self.slot_enabled[:0],
+        )
+
+    def select(self, tokens: Tensor | slice) -> "Problem":
+        """The same layer on some of the tokens."""
+        names = ("x", "topk_ids", "topk_weights", "token_slot")
+        return replace(self, **{name: getattr(self, name)[tokens] for name in names})
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+        """The problem with `change` applied to every tensor."""
+        return _map_tensors(self, change)
+
+    def to(self, device: torch.device | str) -> "Problem":
+        return self.map(lambda tensor: tensor.to(device))
+
+    def check_indices(self) -> None:
+        """Raise if an index points outside its table. Unlike the checks of shape, this waits for the device."""
+        limits = {"topk_ids": self.experts, "token_slot": self.slots, "expert_map": self.local_experts}
+        for name, limit in limits.items():
+            indices = getattr(self, name)
+            if indices is not None and ((indices < -1) | (indices >= limit)).any():
+                raise InputError(f"{name} holds a value outside −1 to {limit - 1}")
+
+
+_Tensors = TypeVar("_Tensors", Problem, Projection)
+
+
+def _map_tensors(owner: _Tensors, change: Callable[[Tensor], Tensor]) -> _Tensors:
+    changed: dict[str, Any] = {}
+    for field in fields(owner):
+        value = getattr(owner, field.name)
+        if isinstance(value, Tensor):
+            changed[field.name] = change(value)
+        elif isinstance(value, Projection):
+            changed[field.name] = _map_tensors(value, change)
+    return replace(owner, **changed)
+
+
+def _expect(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> None:
+    """Raise unless `tensor` has that shape. A letter stands for any size."""
+    if tensor.ndim != len(shape) or any(
+        isinstance(want, int) and want != got for want, got in zip(shape, tensor.shape, strict=True)
+    ):
+        raise InputError(f"{name} must be [{', '.join(map(str, shape))}]; got {list(tensor.shape)}")
