@@ -1,0 +1,63 @@
+"""out[t] = Σ w · down(activation(gate(x[t]), up(x[t]))), where each projection is v·Wᵀ + bias + (v·Aᵀ)·Bᵀ."""
+
+import torch
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.problem import Problem, Projection
+from moecheck.reference.mxfp4 import dequantize
+
+
+def layer(p: Problem) -> Tensor:
+    """The layer's output, [T, H] in float64. With an expert map, this rank's partial sum."""
+    experts = local_ids(p.topk_ids, p.expert_map)
+    slots = token_slots(p.token_slot, p.slot_enabled)
+    outputs = p.x.new_zeros(p.tokens, p.top_k, p.hidden, dtype=torch.float64)
+    for e in experts[experts >= 0].unique().tolist():
+        token, choice = torch.where(experts == e)
+        x, slot = p.x[token].double(), slots[token]
+        hidden = activate(p.activation, project(p.gate, e, x, slot), project(p.up, e, x, slot))
+        outputs[token, choice] = project(p.down, e, hidden, slot)
+    return combine(outputs, torch.where(experts >= 0, p.topk_weights, 0))
+
+
+def project(projection: Projection, e: int, v: Tensor, slot: Tensor) -> Tensor:
+    """Rows `v` [n, in] through local expert `e`, each with the adapter in its `slot` [n]."""
+    out = v @ weight(projection, e).T
+    if projection.bias is not None:
+        out += projection.bias[e].double()
+    if projection.lora_a is not None and projection.lora_b is not None:
+        for s in slot[slot >= 0].unique().tolist():
+            a, b = projection.lora_a[s, e].double(), projection.lora_b[s, e].double()
+            rows = torch.where(slot == s)
+            out[rows] += (v[rows] @ a.T) @ b.T
+    return out
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """The formulas are in `Activation.__call__`."""
+    return activation(gate.double(), up.double())
+
+
+def combine(outputs: Tensor, topk_weights: Tensor) -> Tensor:
+    """The weighted sum of each token's expert outputs: [T, k, H] to [T, H]."""
+    return torch.einsum("tkh,tk->th", outputs.double(), topk_weights.double())
+
+
+def weight(projection: Projection, e: int) -> Tensor:
+    """Local expert `e`'s weight, [out, in]."""
+    if projection.scales is None:
+        return projection.weight[e].double()
+    return dequantize(projection.weight[e], projection.scales[e])
+
+
+def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """The local expert of each pair, or −1 where it has none on this rank."""
+    ids = topk_ids.long()
+    return ids if expert_map is None else torch.where(ids >= 0, expert_map.long()[ids], -1)
+
+
+def token_slots(token_slot: Tensor, slot_enabled: Tensor) -> Tensor:
+    """The slot that applies to each token, or −1 for the base model."""
+    enabled = torch.where(slot_enabled)[0]
+    return torch.where(torch.isin(token_slot.long(), enabled), token_slot.long(), -1)
