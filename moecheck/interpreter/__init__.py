@@ -1,0 +1,36 @@
+"""Triton on a CPU, with true bfloat16 and FP8.
+
+After `enable()`, any Triton kernel that is launched on CPU tensors runs in Triton's own interpreter, whether or
+not `TRITON_INTERPRET` was set when it was defined. Launches on GPU tensors compile as before.
+"""
+
+import functools
+
+import triton
+
+__all__ = ["UnsoundInterpreter", "enable"]
+
+
+class UnsoundInterpreter(RuntimeError):
+    """The installed Triton's interpreter cannot be made to compute like a GPU."""
+
+
+def enable() -> None:
+    """Correct the interpreter and send CPU launches to it. Raises if the corrected one fails its self-test."""
+    if fault := _install_and_test():
+        raise UnsoundInterpreter(
+            f"the interpreter of Triton {triton.__version__} is refused, since its results could not be trusted: "
+            f"{fault}. Use a GPU, or install a Triton from 3.6 to 3.9"
+        )
+
+
+@functools.cache
+def _install_and_test() -> str | None:
+    try:
+        from moecheck.interpreter import arithmetic, dispatch, selftest
+
+        arithmetic.install()
+        dispatch.install()
+        return selftest.first_fault()
+    except Exception as error:  # the corrections reach into Triton's internals, which any release may move
+        return f"correcting it raised {type(error).__name__}: {error}"
