@@ -1,0 +1,1 @@
+"""Device code. Each file's launcher is in the folder above."""

@@ -1,0 +1,140 @@
+"""The grouped matmul: one block of an expert's pairs against one tile of its outputs.
+
+It computes the transpose, W·vᵀ. Hopper takes the left operand from registers, where MXFP4 is decoded, and
+wants 64 rows of it, which weights always have; the right operand may be as narrow as a handful of tokens.
+Bias and adapters go into the same accumulator, so nothing is rounded before the activation.
+"""
+
+import triton
+import triton.language as tl
+
+from moecheck.optimized.kernels.activate import activate
+from moecheck.optimized.kernels.align import token_slots
+from moecheck.optimized.kernels.mxfp4 import decode_tile
+
+
+@triton.jit
+def _weight_tile(
+    matrix: tl.tuple,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    start: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    if matrix.scales is None:
+        depth = start + tl.arange(0, DEPTH)
+        at = (expert * N + outputs)[:, None] * K + depth[None, :]
+        tile = tl.load(matrix.weight + at, (outputs < N)[:, None] & (depth < K)[None, :], 0.0)
+    else:
+        tl.static_assert(DEPTH == 128)
+        first = (expert * tl.cdiv(K, 128) + start // 128) * N
+        at = outputs[:, None] * 16 + tl.arange(0, 16)[None, :]
+        words = tl.load(matrix.weight + first * 16 + at, (outputs < N)[:, None], 0)
+        tile = decode_tile(words, tl.load(matrix.scales + first + outputs, outputs < N, 0), DTYPE, PTX)
+    return tile
+
+
+@triton.jit
+def _scale_and_bias(acc: tl.tensor, matrix: tl.tuple, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if matrix.row_scales is not None:
+        acc *= tl.load(matrix.row_scales + at, inside, 0.0)[:, None]
+    if matrix.bias is not None:
+        acc += tl.load(matrix.bias + at, inside, 0.0).to(tl.float32)[:, None]
+    return acc
+
+
+@triton.jit
+def _slots_present(slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A word with a bit for each slot that occurs, and how many do."""
+    bit = tl.arange(0, 32)
+    present = tl.max((bit[:, None] == slot[None, :]).to(tl.int32), 1)
+    return tl.sum(present << bit, 0), tl.sum(present, 0)
+
+
+@triton.jit
+def _lowest_bit(word: tl.tensor) -> tl.tensor:
+    return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF) - 127
+
+
+@triton.jit(do_not_specialize=["P", "k", "E", "L"])
+def project_kernel(
+    v: tl.tensor,  # [T, K] for gate and up; [P, K] for down, with P = T·k pairs
+    first: tl.tuple,  # a packing.Matrix: gate, or down
+    second: tl.tuple,  # up, or None
+    out: tl.tensor,  # [P, N]
+    sorted_ids: tl.tensor,  # [blocks · PAIRS]
+    block_experts: tl.tensor,  # [blocks]
+    shrunk: tl.tensor,  # [P, R] for each matrix, side by side; None without adapters
+    token_slot: tl.tensor,  # [T]
+    slot_enabled: tl.tensor,  # [L]
+    P: tl.tensor,
+    k: tl.tensor,
+    E: tl.tensor,
+    L: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    R: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RANKS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    # Neighbouring programs share a block of pairs, and the next few share its expert: both stay in L2.
+    tiles = tl.cdiv(N, OUTPUTS)
+    block = tl.program_id(0) // tiles
+    expert = tl.load(block_experts + block).to(tl.int64)
+    if expert < 0:
+        return
+    pairs = tl.load(sorted_ids + block * PAIRS + tl.arange(0, PAIRS))
+    outputs = tl.program_id(0) % tiles * OUTPUTS + tl.arange(0, OUTPUTS)
+    DTYPE: tl.constexpr = v.dtype.element_ty
+    GATED: tl.constexpr = ACTIVATION is not None
+
+    v_rows = v + (pairs // k if GATED else pairs).to(tl.int64)[None, :] * K
+    acc = tl.zeros((OUTPUTS, PAIRS), tl.float32)
+    up = tl.zeros((OUTPUTS, PAIRS), tl.float32)
+    for start in range(0, K, DEPTH):
+        depth = start + tl.arange(0, DEPTH)
+        rows = tl.load(v_rows + depth[:, None], (pairs < P)[None, :] & (depth < K)[:, None], 0.0)
+        tile = _weight_tile(first, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
+        acc = tl.dot(tile, rows, acc, input_precision="ieee")
+        if GATED:
+            tile = _weight_tile(second, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
+            up = tl.dot(tile, rows, up, input_precision="ieee")
+    acc = _scale_and_bias(acc, first, expert * N + outputs, outputs < N)
+    if GATED:
+        up = _scale_and_bias(up, second, expert * N + outputs, outputs < N)
+
+    if shrunk is not None:
+        # The expand is a few more steps of the matmul, one for each adapter in the block, with the rows of
+        # other adapters read as zeros. Adapters that no pair of the block uses are never loaded.
+        slots = token_slots(token_slot, slot_enabled, pairs // k, pairs < P, L)
+        present, count = _slots_present(slots)
+        shrunk_rows = shrunk + pairs.to(tl.int64)[None, :] * (2 * R if GATED else R)
+        for first_rank in range(0, R, RANKS):
+            ranks = first_rank + tl.arange(0, RANKS)
+            in_b = (outputs < N)[:, None] & (ranks < R)[None, :]
+            waiting = present
+            for _ in tl.range(count, num_stages=2):
+                slot = _lowest_bit(waiting)
+                waiting &= waiting - 1
+                mine = (slots == slot)[None, :] & (ranks < R)[:, None]
+                b_at = ((slot * E + expert) * N + outputs)[:, None] * R + ranks[None, :]
+                low_rank = tl.load(shrunk_rows + ranks[:, None], mine, 0.0)
+                acc = tl.dot(tl.load(first.lora_b + b_at, in_b, 0.0), low_rank, acc, input_precision="ieee")
+                if GATED:
+                    low_rank = tl.load(shrunk_rows + R + ranks[:, None], mine, 0.0)
+                    up = tl.dot(tl.load(second.lora_b + b_at, in_b, 0.0), low_rank, up, input_precision="ieee")
+
+    if GATED:
+        acc = activate(acc, up, alpha, limit, ACTIVATION)
+    at = pairs.to(tl.int64)[None, :] * N + outputs[:, None]
+    tl.store(out + at, acc, (pairs < P)[None, :] & (outputs < N)[:, None])

@@ -1,0 +1,16 @@
+"""What every launcher needs of its device."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from moecheck import interpreter
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make launches go to `device`: Triton uses the current GPU, and on a CPU the corrected interpreter."""
+    if device.type == "cuda":
+        return torch.cuda.device(device)
+    interpreter.enable()
+    return contextlib.nullcontext()

@@ -1,0 +1,79 @@
+"""The launchers of the layer's arithmetic. They expect contiguous tensors, and their device to be current."""
+
+import torch
+import triton
+from torch import Tensor
+
+from moecheck.core.alignment import Alignment
+from moecheck.core.problem import Problem
+from moecheck.optimized.kernels.combine import combine_kernel
+from moecheck.optimized.kernels.project import project_kernel
+from moecheck.optimized.kernels.shrink import shrink_kernel
+from moecheck.optimized.packing import Matrix
+from moecheck.optimized.tiling import Tile
+
+
+def shrink(p: Problem, v: Tensor, lora_a: Tensor, by_slot: Alignment, tile: Tile) -> Tensor:
+    """`v·Aᵀ` for each pair with an adapter, [T·k, R]. `v` has a row for each token, or for each pair."""
+    L, E, R, K = lora_a.shape
+    pairs, blocks = p.topk_ids.numel(), by_slot.block_experts.shape[1]
+    out = v.new_empty(pairs, R)
+    shrink_kernel[(blocks * triton.cdiv(R, tile.outputs), min(L, p.slots))](
+        *(v, lora_a, out, by_slot.sorted_ids, by_slot.block_experts),
+        *(pairs, pairs // len(v), E, blocks, R, K),
+        PAIRS=tile.pairs,
+        RANKS=tile.outputs,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def project(
+    p: Problem,
+    v: Tensor,
+    matrices: tuple[Matrix, Matrix | None],
+    by_expert: Alignment,
+    shrunk: Tensor | None,
+    tile: Tile,
+    expand_ranks: int,
+) -> Tensor:
+    """With gate and up, the activated [T·k, I] from `x`. With down alone, [T·k, H] from that."""
+    first, second = matrices
+    pairs, N = p.topk_ids.numel(), p.hidden if second is None else p.intermediate
+    out = v.new_empty(pairs, N)
+    adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
+    project_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
+        *(v, first, second, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
+        *(pairs, p.top_k, p.local_experts, p.slots, N, v.shape[1]),
+        0 if first.lora_b is None else first.lora_b.shape[3],
+        float(p.activation.alpha),
+        float(p.activation.limit),
+        ACTIVATION=None if second is None else p.activation.name,
+        PAIRS=tile.pairs,
+        OUTPUTS=tile.outputs,
+        DEPTH=tile.depth,
+        RANKS=expand_ranks,
+        PTX=emits_ptx(v.device),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def combine(p: Problem, outputs: Tensor) -> Tensor:
+    """The weighted sum over each token's local experts: [T·k, H] to [T, H]."""
+    out = outputs.new_empty(p.tokens, p.hidden)
+    tokens, columns = (1, 1024) if outputs.is_cuda else (64, 256)
+    combine_kernel[(triton.cdiv(p.tokens, tokens) * triton.cdiv(p.hidden, columns),)](
+        *(outputs, p.topk_ids, p.topk_weights, p.expert_map, out, p.tokens, p.hidden, p.experts),
+        k=p.top_k,
+        TOKENS=tokens,
+        COLUMNS=columns,
+    )
+    return out
+
+
+def emits_ptx(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
