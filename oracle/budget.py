@@ -1,0 +1,108 @@
+"""The rounding budget: beside each float64 value, the variance that correct rounding could have added to it."""
+
+import torch
+from torch import Tensor
+
+from moecheck import reference
+from moecheck.core.activation import Activation
+from moecheck.core.problem import Problem, Projection
+from moecheck.oracle.pairs import Pairs, adapter
+from moecheck.oracle.rounding import FUNCTION_ERROR, Contract
+
+# The sigmoid or erf, its product with the gate, and gpt-oss's `up + 1`.
+_STEPS_IN_ACTIVATION = 3
+
+
+def sigma(p: Problem, contract: Contract) -> Tensor:
+    """[T, H]: a standard deviation that covers each element of a correct output. Infinite where it may overflow."""
+    pairs = Pairs.of(p)
+    x = p.x[pairs.token].double()
+    gate, up = (_project(q, pairs, x, None, contract, "gate_up") for q in (p.gate, p.up))
+    hidden, variance = _activate(p.activation, *gate, *up, contract)
+    # A kernel may apply the routing weight first, which brings the values closer to float16's subnormals.
+    weight2 = pairs.weight[:, None].square().clamp(min=1e-60)
+    variance += torch.maximum(
+        _rounding(contract, "hidden", hidden), contract.variance("hidden", hidden.square() * weight2) / weight2
+    )
+    out, variance = _project(p.down, pairs, hidden, variance, contract, "down")
+
+    terms = out * pairs.weight[:, None]
+    variance = variance * weight2 + out.square() * contract.variance("routing_weight", weight2)
+    variance += _rounding(contract, "weighted", terms)
+    terms = pairs.by_token(terms)
+    total = terms.sum(1)
+    # Added in a random order, the k partial sums have a mean square of (2·total² + Σ terms²)·(k + 1)/6k.
+    k = p.top_k
+    partial = (2 * total.square() + terms.square().sum(1)) * ((k + 1) / (6 * k))
+    summing = (k - 1) * contract.variance("partial_sum", partial)
+    return (pairs.by_token(variance).sum(1) + summing + _rounding(contract, "output", total)).sqrt()
+
+
+def _rounding(contract: Contract, place: str, value: Tensor) -> Tensor:
+    variance = contract.variance(place, value.square())
+    return variance.masked_fill_(value.abs() > torch.finfo(contract.format_at(place)).max, torch.inf)
+
+
+def _project(
+    q: Projection, pairs: Pairs, v: Tensor, v_variance: Tensor | None, contract: Contract, place: str
+) -> tuple[Tensor, Tensor]:
+    _, N, K = q.shape
+    product, squares, variance, bias, term = (v.new_zeros(len(v), N) for _ in range(5))
+    v2 = v.square()
+    for e, (rows, slots) in pairs.experts.items():
+        w = reference.weight(q, e)
+        w2 = w.square()
+        product[rows], squares[rows] = v[rows] @ w.T, v2[rows] @ w2.T
+        if q.bias is not None:
+            bias[rows] = q.bias[e]
+        for s, group in slots.items():
+            factors = adapter(q, s, e, v.dtype)
+            if factors:
+                term[group], variance[group] = _adapter_term(v[group], *factors, contract)
+            if v_variance is not None or contract.declares("merged_weight"):
+                merged2 = torch.addmm(w, factors[1], factors[0]).square_() if factors else w2
+                if v_variance is not None:
+                    variance[group] += v_variance[group] @ merged2.T
+                if factors and contract.declares("merged_weight"):
+                    variance[group] += v2[group] @ contract.variance("merged_weight", merged2).T
+        if contract.declares("weight"):
+            variance[rows] += v2[rows] @ contract.variance("weight", w2).T
+
+    variance += _accumulation(contract, K, product, squares + bias.square())
+    variance += _rounding(contract, "product", product)
+    if q.bias is not None:
+        variance += _rounding(contract, "bias", product + bias)
+    out = product + bias + term
+    return out, variance + _rounding(contract, place, out)
+
+
+def _adapter_term(v: Tensor, a: Tensor, b: Tensor, contract: Contract) -> tuple[Tensor, Tensor]:
+    low = v @ a.T
+    variance = _accumulation(contract, a.shape[1], low, v.square() @ a.square().T) + _rounding(contract, "shrink", low)
+    term, b2 = low @ b.T, b.square()
+    variance = variance @ b2.T + _accumulation(contract, len(a), term, low.square() @ b2.T)
+    return term, variance + _rounding(contract, "expand", term)
+
+
+def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor) -> Tensor:
+    return torch.add(total.square() * contract.drift(terms) ** 2, squares, alpha=contract.scatter(terms))
+
+
+def _activate(
+    f: Activation, gate: Tensor, gate_variance: Tensor, up: Tensor, up_variance: Tensor, contract: Contract
+) -> tuple[Tensor, Tensor]:
+    """Variance passes through as the swing over ±2σ of each input, which unlike a slope also serves at a clamp."""
+    hidden = f(gate, up)
+    # The sigmoid's or erf's argument is a rounded multiple of the gate.
+    gate_step = 2 * (gate_variance + contract.variance("activation", gate.square())).sqrt()
+    up_step = 2 * up_variance.sqrt()
+    gate_swing = torch.maximum((f(gate + gate_step, up) - hidden).abs(), (f(gate - gate_step, up) - hidden).abs())
+    up_swing = torch.maximum((f(gate, up + up_step) - hidden).abs(), (f(gate, up - up_step) - hidden).abs())
+    variance = (gate_swing.square() + up_swing.square()) / 4
+    variance += _STEPS_IN_ACTIVATION * contract.variance("activation", hidden.square())
+    variance += contract.variance("activation", torch.zeros_like(up[:1, :1])) * up.square()  # a subnormal factor
+    if f.name == "gelu":  # 1 + erf cancels for a negative gate, which leaves erf's absolute error
+        half2 = (gate * up / 2).square()
+        variance += half2 * (FUNCTION_ERROR**2 + contract.variance("activation", torch.erf(gate / 2**0.5).square()))
+    variance += (FUNCTION_ERROR * hidden).square()
+    return hidden, variance.masked_fill_(~(gate_variance + up_variance).isfinite(), torch.inf)

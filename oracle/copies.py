@@ -1,0 +1,115 @@
+"""Many copies of the layer at once, each with its own arithmetic. Tensors here are [pairs, copies, width]."""
+
+import torch
+from torch import Tensor
+
+from moecheck import reference
+from moecheck.core.activation import Activation
+from moecheck.core.problem import Problem, Projection
+from moecheck.oracle.pairs import Pairs, adapter
+
+
+class Arithmetic:
+    """Exact arithmetic. A subclass departs from it differently in each copy."""
+
+    merges_adapters = False
+
+    def __init__(self, copies: int, dtype: torch.dtype) -> None:
+        self.copies, self.dtype = copies, dtype
+
+    def round(self, place: str, value: Tensor, grid: str) -> Tensor:
+        """Places with the same `grid` name round onto the same values, as successive sums in one buffer do."""
+        return value
+
+    def multiply(self, v: Tensor, w: Tensor, place: str) -> Tensor:
+        """`v·wᵀ`, where `w` may be rounded at `place`."""
+        return v @ w.T
+
+    def accumulated(self, total: Tensor, squares: Tensor, terms: int, name: str) -> Tensor:
+        """A sum of `terms` products, whose squares add up to `squares`."""
+        return total
+
+    def approximate(self, value: Tensor) -> Tensor:
+        """The result of a transcendental function."""
+        return value
+
+    def term(self, name: str, value: Tensor) -> Tensor:
+        """A named part of the formula: `gate.bias`, `down.adapter` and so on."""
+        return value
+
+    def split_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The routing weight as two factors, applied before and after the down projection."""
+        return torch.ones_like(weight), weight
+
+
+def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
+    """[T, k, copies, H]: each expert's weighted output."""
+    x = p.x[pairs.token, None].to(how.dtype)
+    gate, up = (_project(name, p.projections[name], pairs, x, None, how) for name in ("gate", "up"))
+    weight = how.round("routing_weight", pairs.weight.to(how.dtype)[:, None, None], "weight")
+    early, late = how.split_weight(weight)
+    hidden = how.round("hidden", _activate(p.activation, gate, up, how) * early, "hidden")
+    out = _project("down", p.down, pairs, hidden, early, how)
+    return pairs.by_token(how.round("weighted", out * late, "weighted").expand(-1, how.copies, -1))
+
+
+def summed(terms: Tensor, how: Arithmetic) -> Tensor:
+    """[T, k, copies, H] to the layer's outputs, [T, copies, H]."""
+    total = terms[:, 0]
+    for choice in range(1, terms.shape[1]):
+        total = how.round("partial_sum", total + terms[:, choice], "sum")
+    return how.round("output", total, "output")
+
+
+def _project(name: str, q: Projection, pairs: Pairs, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:
+    _, N, K = q.shape
+    out, squares = v.new_empty(len(v), how.copies, N), v.new_empty(len(v), 1, N)
+    bias = v.new_zeros(len(v), 1, N)
+    v2 = v.square().mean(1, keepdim=True)
+    for e, (rows, slots) in pairs.experts.items():
+        w = reference.weight(q, e).to(how.dtype)
+        out[rows], squares[rows] = how.multiply(v[rows], w, "weight"), v2[rows] @ w.square().T
+        for s, group in slots.items() if how.merges_adapters else ():
+            if factors := adapter(q, s, e, how.dtype):
+                out[group] = how.multiply(v[group], torch.addmm(w, factors[1], factors[0]), "merged_weight")
+        if q.bias is not None:
+            bias[rows] = q.bias[e]
+    out = how.round("product", how.accumulated(out, squares, K, name), name)
+    if q.bias is not None:
+        out = how.round("bias", out + how.term(f"{name}.bias", bias if early is None else bias * early), name)
+    if q.rank and not how.merges_adapters:
+        out = out + how.term(f"{name}.adapter", _adapter_term(name, q, pairs, v, v2, how))
+    return how.round("down" if name == "down" else "gate_up", out, name)
+
+
+def _adapter_term(name: str, q: Projection, pairs: Pairs, v: Tensor, v2: Tensor, how: Arithmetic) -> Tensor:
+    _, N, K = q.shape
+    adapters = list(pairs.adapters(q, how.dtype))
+    low, squares = v.new_zeros(*v.shape[:2], q.rank), v.new_zeros(len(v), 1, q.rank)
+    for rows, a, _ in adapters:
+        low[rows], squares[rows] = v[rows] @ a.T, v2[rows] @ a.square().T
+    low = how.round("shrink", how.accumulated(low, squares, K, f"{name}.a"), f"{name}.a")
+    low2 = low.square().mean(1, keepdim=True)
+    term, squares = v.new_zeros(*low.shape[:2], N), v.new_zeros(len(v), 1, N)
+    for rows, _, b in adapters:
+        term[rows], squares[rows] = low[rows] @ b.T, low2[rows] @ b.square().T
+    return how.round("expand", how.accumulated(term, squares, q.rank, f"{name}.b"), f"{name}.b")
+
+
+def _activate(f: Activation, gate: Tensor, up: Tensor, how: Arithmetic) -> Tensor:
+    """The formulas of `Activation`, step by step, as a kernel that rounds each step would have them."""
+
+    def step(name: str, value: Tensor) -> Tensor:
+        return how.round("activation", value, f"activation.{name}")
+
+    def scaled_gate(factor: float) -> Tensor:
+        return step("argument", gate * step("constant", gate.new_full((1, 1, 1), factor)))
+
+    if f.name == "gelu":
+        share = step("share", 1 + step("erf", how.approximate(torch.erf(scaled_gate(0.5**0.5))))) / 2
+    elif f.name == "silu":
+        share = step("share", how.approximate(torch.sigmoid(gate)))
+    else:
+        gate, up = gate.clamp(max=f.limit), step("up", up.clamp(-f.limit, f.limit) + 1)
+        share = step("share", how.approximate(torch.sigmoid(scaled_gate(f.alpha))))
+    return step("gated", gate * share) * up

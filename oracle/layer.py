@@ -1,0 +1,150 @@
+"""The verdict on a whole layer's output."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moecheck import reference
+from moecheck.core.errors import InputError
+from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.precision import Precision
+from moecheck.core.problem import Problem
+from moecheck.oracle import budget
+from moecheck.oracle.diagnosis import describe
+from moecheck.oracle.panel import Panel, standardized
+from moecheck.oracle.rounding import Contract
+from moecheck.oracle.statistics import Scores
+from moecheck.oracle.verdict import Verdict, name_indices
+from moecheck.oracle.witnesses import WITNESSES
+
+# The most elements in one tensor of the budget, and in one of the witnesses.
+BUDGET_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
+WITNESS_ELEMENTS = {"cpu": 2**23, "cuda": 2**25}
+
+
+def judge(p: Problem, output: Tensor, precision: Precision | None = None) -> Verdict:
+    """Is `output` what a correct kernel with that precision contract could have returned for `p`?"""
+    return expect(p, precision).judge(output)
+
+
+def expect(p: Problem, precision: Precision | None = None) -> "Expectation":
+    """All that the oracle knows before it sees an output. One of these can judge many outputs."""
+    if p.x.dtype not in TORCH_DTYPES.values():
+        raise InputError(f"the truth is float64, so x must be one of {', '.join(TORCH_DTYPES)}; got {p.x.dtype}")
+    p.check_indices()
+    contract = Contract(precision or Precision(), p.x.dtype)
+    truth, sigma = (p.x.new_empty(p.x.shape, dtype=torch.float64) for _ in range(2))
+    step = _tokens_within(p, BUDGET_ELEMENTS, 1)
+    with torch.no_grad():
+        for rows in (slice(start, start + step) for start in range(0, p.tokens, step)):
+            truth[rows], sigma[rows] = reference.layer(p.select(rows)), budget.sigma(p.select(rows), contract)
+    return Expectation(p, contract, truth, sigma)
+
+
+@dataclass(frozen=True, eq=False)
+class Expectation:
+    """Witnesses cost 64 layers. So on a large problem they examine a sample of the tokens, and then every other
+    token that the budget alone does not clear."""
+
+    problem: Problem
+    contract: Contract
+    truth: Tensor  # [T, H] float64
+    sigma: Tensor  # [T, H]: the budget alone
+
+    @functools.cached_property
+    def sample(self) -> Tensor:
+        """All tokens if they fit; else the first few, which hold each slot in generated cases, and an even spread."""
+        T, room, device = self.problem.tokens, self._room, self.truth.device
+        if room >= T:
+            return torch.arange(T, device=device)
+        spread = torch.linspace(T - 1, room // 2, room - room // 2, dtype=torch.float64, device=device).long()
+        return torch.cat([torch.arange(room // 2, device=device), spread]).unique()
+
+    @functools.cached_property
+    def panel(self) -> Panel:
+        return self._convene(self.sample)
+
+    @torch.no_grad()
+    def judge(self, output: Any, explain: bool = True) -> Verdict:
+        """`explain=False` leaves a failure without its diagnosis, which costs more than the verdict."""
+        if fault := _wrong_form(output, self.problem.x):
+            return Verdict("fail", fault, "form")
+        if not output.numel():
+            return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
+
+        z = standardized(output, self.truth, self.sigma)
+        usable = (self.truth.isfinite() & self.sigma.isfinite()).all(1)
+        # With errors that use their whole budget Σz² would average H. Correct kernels use a third of that or less.
+        ratios = torch.maximum(z.abs().amax(1) / self.panel.element_limit, z.square().mean(1).sqrt()) * usable
+        suspected = ratios > 1
+        suspected[self.sample] = False
+        scores: list[Scores] = []
+        for tokens in (self.sample, *torch.where(suspected)[0].split(self._room)):
+            if not len(tokens) or (scores and _worst(scores)[0] > 1):
+                break
+            panel = self._convene(tokens) if scores else self.panel
+            z[tokens], usable[tokens] = panel.z(output[tokens]), panel.usable
+            # Suspects were picked for their large errors, so a test that pools them would be biased.
+            found = [each for each in panel.scores(z[tokens]) if each.members is None or not scores]
+            ratios[tokens] = torch.stack([each.ratios for each in found if each.members is None]).amax(0)
+            scores += found
+        z[~usable] = 0
+
+        used, test, index = _worst(scores)
+        used = max(used, float(ratios.max()))
+        verdict = Verdict("pass", max_z=float(z.abs().max()), rms_z=float(z.square().mean().sqrt()), budget_used=used)
+        if used > 1:
+            wrong, subject = torch.where(ratios > 1)[0], ""
+            if not len(wrong) and test.members is not None:  # no token is wrong by itself
+                wrong, subject = self.sample[test.members[index]], test.labels[index]
+            verdict = replace(verdict, status="fail", test=test.test, tokens=tuple(wrong.tolist()))
+            return replace(verdict, reason=describe(self.problem, output, z, verdict, subject)) if explain else verdict
+        if not usable.all():
+            tokens_named = name_indices(torch.where(~usable)[0].tolist())
+            reason = f"a correct kernel may overflow or meet NaN on tokens {tokens_named}; the others are right"
+            return replace(verdict, status="inconclusive", reason=reason)
+        return replace(verdict, status="inconclusive", reason=self._blindness) if self._blindness else verdict
+
+    @functools.cached_property
+    def _blindness(self) -> str:
+        """Why a pass would mean nothing here, if it would."""
+        panel = self.panel
+        adapters = panel.directions.without_adapters
+        for name, change in (("zeros", -panel.truth), ("the answer without adapters", adapters)):
+            # A change at the level of float64's own rounding is no change: the adapters are zero.
+            if (change.abs() > 1e-13 * panel.truth.abs().amax()).any():
+                if _worst(panel.scores(panel.z(panel.truth + change)))[0] <= 1:
+                    return f"the rounding budget is so wide here that {name} would pass too"
+        return ""
+
+    @property
+    def _room(self) -> int:
+        return max(4, _tokens_within(self.problem, WITNESS_ELEMENTS, WITNESSES))
+
+    def _convene(self, tokens: Tensor) -> Panel:
+        p = self.problem
+        return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens)
+
+
+def _tokens_within(p: Problem, elements: dict[str, int], copies: int) -> int:
+    width = p.top_k * max(p.hidden, p.intermediate, p.rank, copies)
+    return max(1, elements.get(p.x.device.type, elements["cpu"]) // (copies * max(1, width)))
+
+
+def _worst(scores: list[Scores]) -> tuple[float, Scores, int]:
+    """The largest ratio, with its test and its place there. One that is NaN counts as a rejection."""
+    peaks = [(each.ratios.nan_to_num(1e100).max(0), each) for each in scores if len(each.ratios)]
+    (value, index), test = max(peaks, key=lambda peak: float(peak[0].values))
+    return float(value), test, int(index)
+
+
+def _wrong_form(output: Any, x: Tensor) -> str | None:
+    if not isinstance(output, Tensor):
+        return f"The target returned {type(output).__name__}, not a tensor."
+    for name in ("shape", "dtype", "device", "layout"):
+        if getattr(output, name) != getattr(x, name):
+            return f"The output's {name} is {getattr(output, name)}; it must be that of x, {getattr(x, name)}."
+    return None

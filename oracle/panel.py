@@ -1,0 +1,117 @@
+"""A panel: the limits of every test for one set of tokens, learned from witnesses before any output is seen."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moecheck import reference
+from moecheck.core.problem import Problem
+from moecheck.oracle.directions import Directions, directions
+from moecheck.oracle.pairs import Pairs
+from moecheck.oracle.rounding import Contract
+from moecheck.oracle.statistics import Scores, element_limit, fit_limits, group_limits
+from moecheck.oracle.witnesses import witness_outputs
+
+COLUMN_BLOCK = 16  # the narrowest tile of any matmul
+
+
+@dataclass(frozen=True)
+class Panel:
+    truth: Tensor  # [T, H]
+    sigma: Tensor  # [T, H]
+    usable: Tensor  # [T] bool; false where a correct kernel might give infinity or NaN
+    directions: Directions
+    scaled: Tensor  # the directions over σ
+    sets: Tensor  # [sets, T] as 0 or 1: all tokens, those of each slot, those of each expert
+    set_names: tuple[str, ...]
+    shares: Tensor  # [experts, T·k] as 0 or 1
+    element_limit: float
+    group_limits: tuple[Tensor, ...]  # of tokens, of sets, of column blocks
+    fit_limits: tuple[Tensor, ...]  # of tokens, of sets, of experts' shares
+
+    @classmethod
+    def convene(cls, p: Problem, truth: Tensor, budget: Tensor, contract: Contract, all_tokens: int) -> "Panel":
+        """`p` may be some of `all_tokens` tokens; the false-alarm rate is shared among them all."""
+        pairs = Pairs.of(p)
+        witnesses = witness_outputs(p, pairs, contract)
+        z = witnesses.sub_(truth[:, None].to(witnesses.dtype)).div_(budget[:, None].to(witnesses.dtype))
+        widening = z.square().mean(1).sqrt().clamp(min=1)
+        usable = (widening.isfinite() & budget.isfinite()).all(1)
+        z = z.div_(widening[:, None]).masked_fill_(~usable[:, None, None], 0)
+        sigma = (budget * widening).masked_fill_(~usable[:, None], 1)
+
+        known = directions(p, pairs)
+        scaled = (known.vectors / sigma[:, None]).masked_fill_(~usable[:, None, None], 0)
+        sets, names, shares = _token_sets(p)
+
+        by_token = z @ z.mT
+        columns = _column_blocks(z).permute(2, 1, 0, 3).flatten(2)
+        grams = (by_token, torch.tensordot(sets.to(z.dtype), by_token, 1), columns @ columns.mT)
+        groups = all_tokens + len(grams[1]) + len(grams[2])
+        projections = _pooled((scaled.to(z.dtype) @ z.mT).double(), sets, shares)
+        norms = _pooled(scaled.square().sum(2), sets, shares)
+        fits = all_tokens * scaled.shape[1] + norms[1].numel() + norms[2].numel()
+        return cls(
+            *(truth, sigma, usable, known, scaled, sets, names, shares),
+            element_limit(all_tokens * p.hidden),
+            tuple(group_limits(gram, groups) for gram in grams),
+            tuple(fit_limits(each, norm.sqrt(), fits) for each, norm in zip(projections, norms, strict=True)),
+        )
+
+    def z(self, output: Tensor) -> Tensor:
+        return standardized(output, self.truth, self.sigma).masked_fill_(~self.usable[:, None], 0)
+
+    def scores(self, z: Tensor) -> list[Scores]:
+        """The tests of single tokens come first, and are the ones without `members`."""
+        z2 = z.square()
+        rows, columns = z2.sum(1), _column_blocks(z2.sum(0)).sum(1)
+        by_token, by_set, by_column = (
+            (total / limit).sqrt()
+            for total, limit in zip((rows, self.sets @ rows, columns), self.group_limits, strict=True)
+        )
+        projections = _pooled((self.scaled @ z[:, :, None])[:, :, 0], self.sets, self.shares)
+        token_fit, set_fit, share_fit = (
+            each.abs() / limit for each, limit in zip(projections, self.fit_limits, strict=True)
+        )
+        sets, experts = self.sets.bool(), slice(len(self.sets) - len(self.shares), None)
+        H = z.shape[1]
+        blocks = tuple(f"columns {at}-{min(at + COLUMN_BLOCK, H) - 1}" for at in range(0, H, COLUMN_BLOCK))
+        return [
+            Scores("element", z.abs().amax(1) / self.element_limit),
+            Scores("row", by_token),
+            Scores("row fit", token_fit.amax(1)),
+            Scores("group", by_set, sets, self.set_names),
+            Scores("columns", by_column, sets[:1].expand(len(blocks), -1), blocks),
+            Scores("fit", set_fit.amax(1), sets, self.set_names),
+            Scores("share fit", share_fit, sets[experts], self.set_names[experts]),
+        ]
+
+
+def standardized(output: Tensor, truth: Tensor, sigma: Tensor) -> Tensor:
+    """z, with NaN and anything absurd cut to a size that can still be squared and summed."""
+    return ((output.double() - truth) / sigma).nan_to_num_(1e100).clamp_(-1e100, 1e100)
+
+
+def _token_sets(p: Problem) -> tuple[Tensor, tuple[str, ...], Tensor]:
+    slots = reference.token_slots(p.token_slot, p.slot_enabled)
+    ids = torch.where(reference.local_ids(p.topk_ids, p.expert_map) >= 0, p.topk_ids, -1)
+    used_slots, used_experts = slots.unique(), ids[ids >= 0].unique()
+    of_expert = ids == used_experts[:, None, None]
+    sets = torch.cat([torch.ones_like(slots, dtype=torch.bool)[None], slots == used_slots[:, None], of_expert.any(2)])
+    names = ["all tokens"]
+    names += ["base tokens" if s < 0 else f"the tokens of adapter slot {s}" for s in used_slots.tolist()]
+    names += [f"the tokens of expert {e}" for e in used_experts.tolist()]
+    return sets.double(), tuple(names), of_expert.flatten(1).double()
+
+
+def _pooled(per_token: Tensor, sets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[T, named + k, ...] as it is; its named part summed over each set; its shares summed over each expert."""
+    named = per_token.shape[1] - shares.shape[1] // len(per_token)
+    by_set = torch.tensordot(sets, per_token[:, :named], 1)
+    return per_token, by_set, torch.tensordot(shares, per_token[:, named:].flatten(0, 1), 1)
+
+
+def _column_blocks(values: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(values, (0, -values.shape[-1] % COLUMN_BLOCK))
+    return padded.unflatten(-1, (-1, COLUMN_BLOCK))

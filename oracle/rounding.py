@@ -1,0 +1,62 @@
+"""How large each permitted error is. docs/oracle.md derives these at more length."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.precision import Precision
+
+U32 = 2.0**-24
+# A GPU's fast exponential, division and erf are each good to about two units in the last place of float32.
+FUNCTION_ERROR = 4 * U32
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A `Precision`, for activations of one dtype."""
+
+    precision: Precision
+    dtype: torch.dtype
+
+    def declares(self, place: str) -> bool:
+        return place in self.precision.rounds
+
+    def format_at(self, place: str) -> torch.dtype:
+        if place == "output":
+            return self.dtype
+        if not self.declares(place):
+            return torch.float32
+        return TORCH_DTYPES.get(self.precision.intermediates or "", self.dtype)
+
+    def variance(self, place: str, squared: Tensor) -> Tensor:
+        """The most that rounding adds at `place`, for values whose squares are given.
+
+        The error is uniform within half a step either way. Half a step is at most u·|v|, which gives
+        (u·v)²/3; among subnormals the step is fixed. GPUs may flush all but float16's to zero.
+        """
+        info = torch.finfo(self.format_at(place))
+        smallest = info.tiny * (info.eps / 2 if self.format_at(place) == torch.float16 else 1)
+        return (squared * (info.eps / 2) ** 2).clamp_(min=smallest**2).div_(3)
+
+    def drift(self, terms: int) -> float:
+        """The relative bias that summing `terms` products may have, as a standard deviation.
+
+        Tensor cores cut each product to 25 bits of the running sum, losing 2⁻²⁶ of it on average, and the
+        running sum averages half the total. TF32 cuts both operands to 11 bits, losing 2⁻¹¹ of each.
+        """
+        return terms * 2.0**-27 + (2.0**-10 if self._tf32 else 0)
+
+    def scatter(self, terms: int) -> float:
+        """The variance of such a sum's remaining error, as a share of the sum of its squared products, S.
+
+        Partial sum j has a mean square of S·j/K, so K float32 roundings add u²/3 · S·K/2. A truncating
+        accumulator loses u of a partial sum, about √S/2, every 16 products, and the sign seldom changes.
+        TF32's cut is uniform over up to 2⁻¹⁰ of each of two operands.
+        """
+        return U32**2 * terms / 6 + (terms * 2.0**-29) ** 2 + (2 * 2.0**-20 / 12 if self._tf32 else 0)
+
+    @property
+    def _tf32(self) -> bool:
+        return self.precision.tf32 and self.dtype == torch.float32

@@ -1,0 +1,38 @@
+"""What the oracle answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True only for a pass: `assert verdict` does not let an inconclusive one through."""
+
+    status: Literal["pass", "fail", "inconclusive"]
+    reason: str = ""
+    test: str = ""  # which test rejected the output
+    tokens: tuple[int, ...] = ()  # the tokens that are wrong
+    cause: str = ""  # a short name for what went wrong, the same for failures that look alike
+    max_z: float | None = None  # the largest error of an element, in units of its σ
+    rms_z: float | None = None
+    budget_used: float | None = None  # the largest statistic over its limit; above 1 fails
+
+    def __bool__(self) -> bool:
+        return self.status == "pass"
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.reason}" if self.reason else self.status
+
+
+def name_indices(indices: Sequence[int], most: int = 8) -> str:
+    """Ascending indices as `0-3, 7, 9`, cut short after `most` runs."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        elif len(runs) == most:
+            return name_indices([i for i in indices if i < index], most) + ", …"
+        else:
+            runs.append([index, index])
+    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)

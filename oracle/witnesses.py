@@ -1,0 +1,94 @@
+"""Witnesses: copies of the layer that really round, each onto a grid of its own.
+
+The budget takes errors as independent, and they are not: equal values round alike, sums of one sign drift, and
+one loud channel can carry a row. `round(v·c)/c` keeps all that, while `c` makes each copy a fresh draw.
+"""
+
+import functools
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moecheck.core.problem import Problem
+from moecheck.oracle.copies import Arithmetic, expert_terms, summed
+from moecheck.oracle.pairs import Pairs
+from moecheck.oracle.rounding import FUNCTION_ERROR, Contract
+
+WITNESSES = 64
+_NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
+
+
+def witness_outputs(p: Problem, pairs: Pairs, contract: Contract) -> Tensor:
+    """[T, WITNESSES, H]: outputs of as many correct kernels."""
+    how = _Rounding(contract, p.x.device)
+    return summed(expert_terms(p, pairs, how), how)
+
+
+class _Rounding(Arithmetic):
+    def __init__(self, contract: Contract, device: torch.device) -> None:
+        # float32 is twice as fast on a CPU, and 2¹³ times finer than a 16-bit output. A GPU might make it TF32.
+        coarse = contract.dtype != torch.float32 and device.type == "cpu" and not _cpu_matmul_is_reduced()
+        super().__init__(WITNESSES, torch.float32 if coarse else torch.float64)
+        self.contract, self.device = contract, device
+        self.merges_adapters = contract.declares("merged_weight")
+
+    def round(self, place: str, value: Tensor, grid: str) -> Tensor:
+        return self._round(self.contract.format_at(place), value, _phases(grid, self.dtype, self.device))
+
+    def _round(self, to: torch.dtype, value: Tensor, phase: Tensor) -> Tensor:
+        if to == self.dtype:
+            return value
+        # Within 1/16 a value keeps its step size. A subnormal is only a few steps large, so it needs more.
+        c = 1 + phase / 16
+        if to == torch.float16:
+            c = torch.where(value.abs() < torch.finfo(to).tiny, 1 - phase / 2, c)
+        return (value * c).to(to).to(self.dtype).div_(c)
+
+    def multiply(self, v: Tensor, w: Tensor, place: str) -> Tensor:
+        if not self.contract.declares(place):
+            return v @ w.T
+        to, phases = self.contract.format_at(place), _phases(place, self.dtype, self.device)
+        copies = zip(v.expand(-1, self.copies, -1).unbind(1), phases, strict=True)
+        return torch.stack([rows @ self._round(to, w, phase).T for rows, phase in copies], dim=1)
+
+    def accumulated(self, total: Tensor, squares: Tensor, terms: int, name: str) -> Tensor:
+        drift = self.contract.drift(terms) * self._normal(f"{name}.drift", self.copies, 1)
+        noise = self._normal(name, len(total), self.copies, total.shape[2])
+        return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
+
+    def approximate(self, value: Tensor) -> Tensor:
+        if self.dtype == torch.float32:  # torch's own float32 function has just erred as a kernel's would
+            return value
+        noise = self._normal("function", len(value), self.copies, value.shape[2])
+        return value * (1 + FUNCTION_ERROR / 2 * (noise + self._normal("function.bias", self.copies, 1)))
+
+    def split_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        first = torch.arange(self.copies, device=self.device)[:, None] >= self.copies // 2
+        return torch.where(first, weight, 1), torch.where(first, 1, weight)
+
+    def _normal(self, name: str, *shape: int) -> Tensor:
+        table, size = _noise_table(self.dtype, self.device), int(np.prod(shape))
+        start = zlib.crc32(name.encode()) % _NOISE_TABLE
+        if start + size > len(table):
+            table = table[:_NOISE_TABLE].repeat((start + size) // _NOISE_TABLE + 1)
+        return table[start : start + size].view(shape)
+
+
+def _cpu_matmul_is_reduced() -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _phases(grid: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[copies, 1] in [0, 1). Every second copy has one phase at all places, as a kernel has one grid."""
+    phases = np.random.RandomState(zlib.crc32(grid.encode())).uniform(size=WITNESSES)
+    phases[::2] = np.random.RandomState(0).uniform(size=WITNESSES // 2)
+    return torch.tensor(phases, dtype=dtype, device=device)[:, None]
+
+
+@functools.cache
+def _noise_table(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Fixed standard normal values, twice over: a verdict is repeatable, and leaves torch's generator alone."""
+    return torch.tensor(np.random.RandomState(1).standard_normal(_NOISE_TABLE), dtype=dtype, device=device).repeat(2)
