@@ -1,0 +1,36 @@
+"""From any case to its problem, whether its weights are generated or come from a checkpoint."""
+
+import torch
+
+from moecheck.core.case import Case
+from moecheck.core.errors import InputError
+from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.generate import assemble, generate, inputs
+from moecheck.core.problem import Problem
+from moecheck.files.capture import capture
+from moecheck.files.checkpoint import Checkpoint
+from moecheck.files.experts import StoredExperts
+
+_FROM_THE_CHECKPOINT = ("hidden", "intermediate", "experts", "top_k", "weight_format", "activation", "bias")
+
+
+def build(case: Case, device: torch.device | str = "cpu") -> Problem:
+    """The tensors of `case` on `device`."""
+    if case.source is None:
+        return generate(case, device)
+    device, dtype, source = torch.device(device), TORCH_DTYPES[case.dtype], case.source
+    stored = StoredExperts.find(Checkpoint(source.model), source.layer)
+    actual = stored.case(case.tokens)
+    for name in _FROM_THE_CHECKPOINT:
+        if getattr(case, name) != getattr(actual, name):
+            raise InputError(f"{name} is {getattr(actual, name)} in {source.model}, not {getattr(case, name)}")
+
+    if source.prompt is None:
+        tokens = inputs(case, device)
+    else:
+        x, ids, weights = capture(source.model, source.layer, source.prompt)
+        if len(x) < case.tokens:
+            raise InputError(f"the prompt has {len(x)} tokens, fewer than the {case.tokens} asked for")
+        x, ids, weights = (tensor[: case.tokens].to(device, copy=True) for tensor in (x.to(dtype), ids, weights))
+        tokens = x, ids, weights
+    return assemble(case, stored.read(case.owned_experts, dtype, device), stored.activation, tokens)
