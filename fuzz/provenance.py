@@ -1,0 +1,57 @@
+"""Exactly which code a run judged."""
+
+import hashlib
+import importlib.metadata
+import platform
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import moecheck
+from moecheck.core.loading import registered_targets
+
+_LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
+
+
+def versions() -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in ("numpy",)}
+    found |= {name: str(sys.modules[name].__version__) for name in ("torch", "triton")}
+    return {"moecheck": moecheck.__version__, "python": platform.python_version(), **found}
+
+
+class LoadedCode:
+    """Made before a target is loaded, it follows the target's own package and all that is no installed library."""
+
+    def __init__(self, target: str) -> None:
+        self._place = registered_targets().get(target, target).rpartition(":")[0]
+        self._seen = set(sys.modules)
+        self._hashes: dict[str, str] = {}
+
+    def hashes(self) -> dict[str, str]:
+        """The SHA-256 of each module's file, and of the CUDA sources beside it, as they were when first seen."""
+        for name in set(sys.modules) - self._seen:
+            self._seen.add(name)
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if not isinstance(file, str) or not (path := Path(file).resolve()).is_file():
+                continue
+            if name.split(".")[0] == self._place.split(".")[0] or not any(map(path.is_relative_to, _LIBRARIES)):
+                for source in (path, *path.parent.glob("*.cu")):
+                    self._hashes.setdefault(str(source), hashlib.sha256(source.read_bytes()).hexdigest())
+        return dict(sorted(self._hashes.items()))
+
+    def commit(self) -> dict[str, Any]:
+        """The commit of the repository that tracks the target's file, and whether it has changes; else None."""
+        module = sys.modules.get(self._place)
+        path = Path(getattr(module, "__file__", None) or self._place).expanduser().resolve()
+
+        def git(*arguments: str) -> str:
+            command = ["git", "-C", str(path.parent), *arguments]
+            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
+
+        try:
+            git("ls-files", "--error-unmatch", "--", path.name)
+            return {"commit": git("rev-parse", "HEAD"), "dirty": bool(git("status", "--porcelain", "-uno"))}
+        except (OSError, subprocess.SubprocessError):
+            return {"commit": None, "dirty": None}

@@ -1,0 +1,55 @@
+"""Timing targets on one case, each only after the oracle has passed it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moecheck.core.case import Case
+from moecheck.core.errors import Unsupported
+from moecheck.core.graphs import capture, waits_for_device
+from moecheck.core.target import Target
+from moecheck.files.building import build
+from moecheck.oracle import Expectation, expect
+from moecheck.runs.timing import Ceilings, Timing, time_call
+
+
+@dataclass(frozen=True)
+class Entry:
+    status: str  # of the verdict; only a pass has a timing
+    reason: str = ""
+    timing: Timing | None = None
+    in_graph: bool = False  # a target that waits for the device cannot be captured, and is timed eagerly
+
+
+def measure(
+    case: Case, targets: dict[str, Target], device: torch.device, ceilings: Ceilings
+) -> tuple[dict[str, Entry], float]:
+    """Each target's entry, and the floor in microseconds."""
+    p = build(case, device)
+    entries = {}
+    for name, target in targets.items():
+        try:
+            if refusal := target.supports.refusal(case):
+                raise Unsupported(refusal)
+            entries[name] = _measure_one(target, expect(p, target.precision))
+        except Unsupported as error:
+            entries[name] = Entry("skip", str(error))
+        except torch.OutOfMemoryError:
+            entries[name] = Entry("oom", "out of memory")
+        except Exception as error:
+            entries[name] = Entry("crash", f"{type(error).__name__}: {error}")
+    return entries, ceilings.floor(p)
+
+
+def _measure_one(target: Target, expectation: Expectation) -> Entry:
+    p = expectation.problem.map(torch.clone)
+    layer = target.prepare(p)
+    outputs = [layer(p)]
+
+    def call() -> None:
+        outputs[0] = layer(p)
+
+    in_graph = not waits_for_device(call)
+    timing = time_call(capture(call).replay if in_graph else call)
+    verdict = expectation.judge(outputs[0])  # the output of the very call that was timed
+    return Entry(verdict.status, verdict.reason, timing if verdict else None, in_graph)

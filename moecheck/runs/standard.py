@@ -1,0 +1,38 @@
+"""The cases of `moecheck check`: small enough for the interpreter, and each there for a reason."""
+
+from moecheck.core.case import Case
+
+# Positional fields: tokens, hidden, intermediate, experts, top_k.
+STANDARD_CASES = (
+    # The plainest layer, then decoding with one adapter.
+    Case(16, 128, 128, 8, 2),
+    Case(1, 256, 128, 8, 4, ranks=(16,)),
+    # Every slot beside base tokens, with mixed ranks and a disabled slot.
+    Case(33, 128, 192, 4, 2, ranks=(8, 16, 1, 32), disabled=(1,), routing="skewed"),
+    # gpt-oss in small: MXFP4 with a K that is no multiple of 128, biases and the clamp.
+    Case(19, 160, 288, 6, 4, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(4, 64)),
+    Case(17, 96, 64, 4, 2, "float16", "mxfp4", "swiglu_oai", bias=True, ranks=(16, 16)),
+    Case(9, 64, 96, 4, 2, "float32", "mxfp4", bias=True, ranks=(8,)),
+    # The finer dtypes show small errors; prime sizes leave a tail in every tile.
+    Case(23, 131, 67, 5, 3, "float16", activation="gelu", bias=True, ranks=(3, 17)),
+    Case(13, 61, 139, 7, 3, "float32", activation="swiglu_oai", bias=True, ranks=(5, 2, 33)),
+    Case(24, 128, 64, 4, 2, "float16", ranks=(32,), assignment="single"),
+    # Many blocks an expert, and the tile sizes that large batches get.
+    Case(300, 64, 64, 3, 2, ranks=(16, 8), routing="skewed"),
+    Case(130, 128, 96, 8, 2, weight_format="mxfp4", ranks=(16,) * 3),
+    # Many nearly empty groups; all 32 slots; the largest rank.
+    Case(11, 32, 32, 300, 4, ranks=(4, 4)),
+    Case(35, 32, 48, 2, 1, ranks=tuple(range(1, 33)), disabled=(7, 30)),
+    Case(6, 64, 64, 3, 3, activation="gelu", ranks=(256, 100)),
+    # A long sum, and outlier channels.
+    Case(5, 2048, 64, 2, 1, ranks=(8,)),
+    Case(64, 512, 512, 4, 2, ranks=(16,), assignment="single"),
+    Case(20, 256, 64, 12, 8, ranks=(8, 8), values="outliers", routing="skewed"),
+    # Parts of a parallel layer: a later rank's experts, scattered ones, none; a slice of I.
+    Case(21, 64, 64, 8, 2, bias=True, ranks=(8, 4), local_experts=(4, 5, 6, 7)),
+    Case(14, 64, 32, 9, 3, weight_format="mxfp4", ranks=(16,), local_experts=(7, 1, 4)),
+    Case(3, 32, 32, 4, 2, local_experts=()),
+    Case(10, 64, 128, 4, 2, bias=True, ranks=(8,), tp_size=2, tp_rank=1),
+    # No tokens.
+    Case(0, 64, 64, 4, 2, ranks=(8,)),
+)

@@ -1,0 +1,65 @@
+"""Timing on a GPU, and the least time that the hardware could take."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from moecheck.core.problem import Problem
+from moecheck.oracle.pairs import Pairs
+
+_FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds: the median, and the distance between the quartiles."""
+
+    median: float
+    spread: float
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops: float
+
+    @classmethod
+    def measure(cls, dtype: torch.dtype) -> "Ceilings":
+        """From a large copy and a large matmul on the current GPU."""
+        source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+        copy = torch.empty_like(source)
+        matrix = torch.randn(8192, 8192, dtype=dtype, device="cuda")
+        copying, multiplying = (time_call(lambda: copy.copy_(source), 5), time_call(lambda: matrix @ matrix.T, 5))
+        return cls(2 * len(source) / copying.median * 1e6, 2 * 8192**3 / multiplying.median * 1e6)
+
+    def __str__(self) -> str:
+        return f"{self.bytes_per_second / 1e12:.2f} TB/s and {self.flops / 1e12:.0f} TFLOP/s"
+
+    def floor(self, p: Problem) -> float:
+        """Microseconds: the larger of touching each needed byte once and doing the arithmetic."""
+        touched, operations = 2 * p.x.nbytes, 0
+        for e, (rows, slots) in Pairs.of(p).experts.items():
+            for q in p.projections.values():
+                _, N, K = q.shape
+                touched += sum(tensor[e].nbytes for tensor in (q.weight, q.scales, q.bias) if tensor is not None)
+                operations += 2 * (rows.stop - rows.start) * N * K
+                for group in (group for slot, group in slots.items() if slot >= 0):
+                    touched += q.rank * (N + K) * p.x.element_size()
+                    operations += 2 * (group.stop - group.start) * q.rank * (N + K)
+        return 1e6 * max(touched / self.bytes_per_second, operations / self.flops)
+
+
+def time_call(call: Callable[[], object], repeats: int = 15) -> Timing:
+    """Time on the device, with L2 flushed before each call."""
+    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats + 1)]
+    for start, end in events:
+        flush.max()  # reading, since written lines would have to be written back on the clock
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    low, median, high = statistics.quantiles(1e3 * start.elapsed_time(end) for start, end in events[1:])
+    return Timing(median, high - low)

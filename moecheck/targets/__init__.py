@@ -1,0 +1,1 @@
+"""Other implementations of the layer, one file each."""

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from moecheck import interpreter
+from moecheck.core.device import describe_device, pick_device
+from moecheck.core.memory import MemoryBudget, format_bytes, parse_bytes
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--memory", help="the memory budget that all workers share, such as 8GiB")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.memory_limit = config.workerinput["memory_limit"]
+        threads = max(1, len(os.sched_getaffinity(0)) // config.workerinput["workercount"])
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    else:  # measured once, before any worker has taken a part of it
+        chosen = config.getoption("--memory")
+        config.memory_limit = parse_bytes(chosen) if chosen else MemoryBudget.of(pick_device()).limit
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["memory_limit"] = node.config.memory_limit
+
+
+def pytest_report_header(config):
+    return f"device: {describe_device(pick_device())}; memory budget {format_bytes(config.memory_limit)}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    if not torch.cuda.is_available():
+        interpreter.enable()
+    return pick_device()
+
+
+@pytest.fixture(scope="session")
+def budget(request, device):
+    return MemoryBudget.of(device, request.config.memory_limit)

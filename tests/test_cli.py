@@ -1,0 +1,131 @@
+"""The commands, run as a user runs them."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BAD, EXAMPLE = ROOT / "tests/bad_targets.py", ROOT / "examples/my_layer.py"
+# A preset at a small size: one case for each of --tokens.
+SMALL = ("--model", "olmoe", "--hidden", 64, "--intermediate", 32, "--experts", 8, "--slots", 2)
+
+
+@pytest.fixture
+def moecheck(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "moecheck", *map(str, arguments)]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "TMPDIR": str(tmp_path)}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False, timeout=600)
+
+    return run
+
+
+def results(folder):
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def test_the_example_passes_and_leaves_a_record(moecheck, tmp_path, device):
+    done = moecheck("check", "--target", f"{EXAMPLE}:my_layer", "--out", "run")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("interpreter" in done.stdout) == (device.type == "cpu")
+    lines, run = results(tmp_path / "run"), json.loads((tmp_path / "run/run.json").read_text())
+    assert [line["status"] for line in lines] == ["pass"] * run["cases"]
+    assert {"tokens", "hidden", "intermediate", "experts", "top_k"} <= set(lines[0]["case"])
+    assert {"target", "versions", "device", "commit", "dirty", "seed", "version"} <= set(run)
+    assert run["code"][str(EXAMPLE)] == hashlib.sha256(EXAMPLE.read_bytes()).hexdigest()
+
+
+def test_a_dropped_down_adapter_fails_shrinks_and_replays(moecheck, tmp_path):
+    target = f"{EXAMPLE}:forgets_the_down_adapter"
+    done = moecheck("check", *SMALL, "--tokens", 3, "--target", target, "--out", "run")
+    assert done.returncode == 1
+    assert "Tokens 0-1 " in done.stdout
+    (failure,) = (tmp_path / "run/failures").iterdir()
+    assert json.loads(failure.read_text())["case"]["tokens"] == 1
+    assert moecheck("replay", failure, "--target", target).returncode == 1
+    assert moecheck("replay", failure, "--out", "run").returncode == 0
+    assert results(tmp_path / "run/earlier/1")[0]["status"] == "fail"
+
+
+def test_zeros_fail(moecheck):
+    done = moecheck("check", *SMALL, "--tokens", 5, "--target", f"{BAD}:zeros")
+    assert done.returncode == 1
+    assert "Tokens 0-4 " in done.stdout
+
+
+def test_a_target_that_raises_segfaults_exits_or_hangs_is_a_finding(moecheck, tmp_path):
+    arguments = ("--tokens", "1,2,3,4,5", "--case-timeout", 8, "--shrink-time", 0, "--out", "run")
+    done = moecheck("check", *SMALL, *arguments, "--target", f"{BAD}:dies_by_token_count")
+    lines = results(tmp_path / "run")
+    assert done.returncode == 1
+    assert [line["status"] for line in lines] == ["crash", "crash", "crash", "timeout", "pass"]
+    for line, words in zip(lines, ("KeyError at bad_targets.py", "SIGSEGV", "status 0"), strict=False):
+        assert words in line["reason"]
+    assert len(list((tmp_path / "run/failures").iterdir())) == 4
+
+
+def test_skips_are_never_passes(moecheck):
+    done = moecheck("check", *SMALL, "--target", f"{BAD}:refuses_everything")
+    assert done.returncode == 2
+    assert "nothing [bold]today\\x1b[2J" in done.stdout
+    some = ("check", *SMALL, "--target", f"{BAD}:refuses_one_token", "--tokens")
+    assert moecheck(*some, "1,2").returncode == 0
+    done = moecheck(*some, "2,9000000", "--memory", "1GiB")
+    assert done.returncode == 2
+    assert "1 of the 2 cases" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("check", "--target", "absent.py:f"), "absent.py does not exist"),
+        (("check", "--tokens", "1,x"), "--tokens takes whole numbers"),
+        (("check", "--tokens", 10**12), "tokens must be an integer from"),
+        (("check", "--rank", 257), "from 1 to 256"),
+        (("check", "--device", "cuda:99"), "cuda:99 was asked for"),
+        (("check", "--model", "gpt-oss"), "is no folder, hub id"),
+        (("replay", "absent.json"), "cannot read absent.json"),
+        (("bench", "--device", "cpu"), "bench needs a GPU"),
+    ],
+)
+def test_bad_input_exits_with_2_and_its_cause(arguments, message, moecheck):
+    done = moecheck(*arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_doctor_runs_each_target(moecheck):
+    done = moecheck("doctor")
+    assert done.returncode == 0
+    assert [line.split() for line in done.stdout.splitlines()[-2:]] == [["optimized", "pass"], ["torch-loop", "pass"]]
+
+
+@pytest.mark.gpu
+def test_bench_times_only_what_passes(moecheck):
+    done = moecheck(
+        "bench",
+        "--model",
+        "granite",
+        "--tokens",
+        16,
+        "--target",
+        "optimized",
+        "--target",
+        "torch-loop",
+        "--target",
+        f"{BAD}:zeros",
+    )
+    floor, ours, loop, zeros = done.stdout.splitlines()[-4:]
+    assert done.returncode == 1
+    assert ("floor" in floor, ours.endswith("CUDA graph"), loop.endswith("eager"), "fail" in zeros) == (True,) * 4
+
+
+def test_the_command_line_loads_without_torch():
+    code = "import sys, moecheck.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

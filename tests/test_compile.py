@@ -1,0 +1,53 @@
+"""Everything that runs on a GPU is compiled for sm_90, which needs no GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+from moecheck import PRESETS, Case, build, optimized
+from moecheck.optimized import nvrtc
+from moecheck.optimized.align_cuda import compile_align
+from moecheck.optimized.tiling import gpu_tiling
+from tests.hopper import compiling_for_hopper
+
+H100_SHARED_BYTES = 227 * 1024
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_cuda_alignment_compiles(shared):
+    for ids, slots in itertools.product((torch.int32, torch.int64), repeat=2):
+        assert compile_align("sm_90", ids, slots, slots, shared).startswith(b"\x7fELF")
+
+
+def test_a_compile_error_shows_the_compilers_words():
+    with pytest.raises(RuntimeError, match="no_such_name"):
+        nvrtc.compile_cubin("__global__ void f() { no_such_name(); }", "f.cu", "sm_90", {})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_format", "activation", "load"),
+    [
+        *(("bfloat16", "mxfp4", "swiglu_oai", load) for load in (1, 24, 48, 1024)),
+        *(("bfloat16", "plain", "silu", load) for load in (1, 24, 48, 1024)),
+        ("float16", "mxfp4", "gelu", 1),
+        ("float32", "mxfp4", "silu", 1),
+        ("float32", "plain", "gelu", 1),
+    ],
+)
+def test_the_layer_compiles_fits_and_uses_tensor_cores(dtype, weight_format, activation, load):
+    p = build(Case(4, 128, 128, 4, 2, dtype, weight_format, activation, bias=True, ranks=(64, 64)))
+    with compiling_for_hopper() as kernels:
+        optimized.MoELayer(p)(p, gpu_tiling(p.x.dtype, weight_format == "mxfp4", load, p.slots, p.rank))
+    assert {kernel.name for kernel in kernels} == {"align_kernel", "shrink_kernel", "project_kernel", "combine_kernel"}
+    assert max(kernel.metadata.shared for kernel in kernels) <= H100_SHARED_BYTES
+    for kernel in kernels:
+        if kernel.name == "project_kernel":
+            assert ("wgmma.mma_async" in kernel.asm["ptx"]) == (dtype != "float32")
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "deepseek-v3"])
+def test_the_router_compiles(name):
+    with compiling_for_hopper() as kernels:
+        optimized.route(PRESETS[name].router, torch.zeros(2, 8 * PRESETS[name].router.top_k))
+    assert kernels[0].asm["cubin"].startswith(b"\x7fELF")

@@ -1,0 +1,53 @@
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from moecheck import PRESETS, InputError, optimized
+from moecheck.core.memory import MemoryBudget, TooLarge, parse_bytes
+from moecheck.fuzz.trial import run_case
+
+
+@pytest.fixture
+def small(tmp_path):
+    return MemoryBudget(100, tmp_path / "ledger.json")
+
+
+def test_what_does_not_fit_beside_others_waits_its_turn(small):
+    entered = threading.Event()
+
+    def large():
+        with small.reserve(60):
+            entered.set()
+
+    thread = threading.Thread(target=large)
+    with small.reserve(30), small.reserve(30):
+        thread.start()
+        assert not entered.wait(0.3)
+    assert entered.wait(30)
+    thread.join()
+
+
+def test_a_dead_process_holds_nothing(small):
+    process = subprocess.Popen([sys.executable, "-c", ""])
+    process.wait()
+    small.ledger.write_text(json.dumps({"ticket": [process.pid, 100]}))
+    with small.reserve(100):
+        assert "ticket" not in small.ledger.read_text()
+
+
+def test_what_can_never_fit_is_skipped_with_its_bytes(small):
+    with pytest.raises(TooLarge), small.reserve(101):
+        pass
+    result = run_case(PRESETS["kimi-k2"].case(1), optimized.TARGET, torch.device("cpu"), small)
+    assert (result.status, result.declined) == ("skip", False)
+    assert "GiB; the memory budget is 100 B" in result.reason
+
+
+def test_sizes_are_parsed():
+    assert [parse_bytes(text) for text in ("2GiB", "1.5 mb", "7")] == [2**31, 3 * 2**19, 7]
+    with pytest.raises(InputError, match="not a size"):
+        parse_bytes("-1G")

@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moecheck import Case, InputError, Precision, build, expect, judge, reference
+from moecheck.oracle import layer as oracle_layer
+from moecheck.oracle.verdict import name_indices
+from moecheck.runs.standard import STANDARD_CASES
+from moecheck.targets.torch_loop import TorchLoop
+
+CASE = Case(24, 128, 96, 4, 2, bias=True, ranks=(8, 4))
+
+
+@pytest.fixture(scope="module")
+def p(device):
+    return build(CASE, device)
+
+
+@pytest.fixture(scope="module")
+def expectation(p):
+    return expect(p)
+
+
+@pytest.mark.parametrize("case", STANDARD_CASES, ids=str)
+def test_eager_torch_passes_and_the_budget_is_not_slack(case, device):
+    p = build(case, device)
+    verdict = judge(p, TorchLoop(p)(p))
+    assert verdict, verdict
+    if case.tokens and case.local_experts is None and case.dtype != "float32":
+        assert 0.4 < verdict.rms_z < 0.9
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 0.5])
+def test_one_bad_element_names_its_token(value, p, expectation):
+    out = TorchLoop(p)(p)
+    out[13, 77] += value
+    verdict = expectation.judge(out)
+    assert (verdict.status, verdict.tokens) == ("fail", (13,))
+
+
+def test_a_row_that_is_only_noisy_is_seen(p, expectation):
+    out = expectation.truth.clone()
+    out[5] += 3 * expectation.sigma[5] * torch.tensor([1, -1], device=out.device).repeat(64)
+    verdict = expectation.judge(out.to(p.x.dtype))
+    assert (verdict.status, verdict.tokens) == ("fail", (5,))
+    assert verdict.max_z < 5
+
+
+def test_a_loud_token_does_not_hide_a_quiet_one(p):
+    x = p.x.clone()
+    x[0] *= 6000
+    loud = replace(p, x=x)
+    out = TorchLoop(loud)(loud)
+    assert judge(loud, out)
+    out[9] *= 1.1
+    assert judge(loud, out).tokens == (9,)
+
+
+def test_a_target_is_held_to_its_contract(p):
+    fused = Precision(rounds=())
+    assert judge(p, reference.layer(p).to(p.x.dtype), fused)
+    assert judge(p, TorchLoop(p)(p), fused).status == "fail"
+    with pytest.raises(InputError, match="rounds must be a set of places"):
+        Precision(rounds={"everywhere"})
+
+
+@pytest.mark.parametrize("change", [lambda out: out.float(), lambda out: out[1:], lambda out: None, lambda out: (out,)])
+def test_an_output_of_the_wrong_form_fails(change, p, expectation):
+    assert expectation.judge(change(TorchLoop(p)(p))).test == "form"
+
+
+def test_an_adapter_too_small_to_see_is_inconclusive(p):
+    faint = replace(p, **{name: replace(q, lora_b=q.lora_b * 2**-16) for name, q in p.projections.items()})
+    verdict = judge(faint, TorchLoop(faint)(faint))
+    assert (verdict.status, bool(verdict)) == ("inconclusive", False)
+    assert "without adapters" in verdict.reason
+
+
+def test_underflow_and_overflow_are_inconclusive(device):
+    p = build(Case(8, 64, 64, 4, 2, "float16"), device)
+    tiny, huge = replace(p, x=p.x * 2**-14), replace(p, x=p.x.clone())
+    assert "zeros would pass" in judge(tiny, torch.zeros_like(p.x)).reason
+    huge.x[3] *= 6000
+    out = TorchLoop(huge)(huge)
+    assert "overflow or meet NaN on tokens 3;" in judge(huge, out).reason
+    out[4] = 0
+    assert judge(huge, out).tokens == (4,)
+
+
+def test_tokens_outside_the_witnesses_sample_are_judged_too(p, monkeypatch):
+    for limits in (oracle_layer.WITNESS_ELEMENTS, oracle_layer.BUDGET_ELEMENTS):
+        monkeypatch.setitem(limits, p.x.device.type, 2048)
+    expectation, out = expect(p), TorchLoop(p)(p)
+    assert 11 not in expectation.sample
+    assert expectation.judge(out)
+    out[11] *= 1.1
+    assert expectation.judge(out).tokens == (11,)
+
+
+def test_indices_are_named_in_runs():
+    assert name_indices([0, 1, 2, 5, 7, 8]) == "0-2, 5, 7-8"
+    assert name_indices(range(0, 100, 2), most=2) == "0, 2, …"

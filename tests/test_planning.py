@@ -1,0 +1,56 @@
+import pytest
+
+from moecheck import Case, InputError, Supports, load_target
+from moecheck.runs.planning import Pins, plan
+
+
+@pytest.mark.parametrize(
+    ("pins", "holds"),
+    [
+        (Pins(tokens=(1, 16)), lambda case: case.tokens in (1, 16)),
+        (Pins(slots=0), lambda case: not case.ranks),
+        (Pins(slots=3, rank=5), lambda case: case.ranks == (5, 5, 5)),
+        (Pins(tp=3), lambda case: case.tp_size == 3),
+        (Pins(fields={"hidden": 50, "intermediate": 7}), lambda case: (case.hidden, case.intermediate) == (50, 7)),
+        (Pins(fields={"weight_format": "mxfp4"}), lambda case: case.weight_format == "mxfp4"),
+        (Pins(fields={"experts": 2}), lambda case: case.experts == 2),
+        (Pins(fields={"top_k": 10}), lambda case: case.top_k == 10),
+    ],
+)
+def test_a_pin_holds_for_every_standard_case(pins, holds):
+    cases = plan(pins, "cpu").cases
+    assert len(cases) >= 20
+    assert all(map(holds, cases))
+
+
+def test_the_ranks_of_a_split_cover_the_layer():
+    cases = plan(Pins(tokens=(4,), ep=3, tp=2), "cpu", "mixtral").cases
+    assert sorted((e, case.tp_rank) for case in cases for e in case.local_experts) == [
+        (e, rank) for e in range(8) for rank in (0, 1)
+    ]
+
+
+def test_a_prompt_needs_a_checkpoint():
+    with pytest.raises(InputError, match="need --model with a checkpoint"):
+        plan(Pins(), "cpu", "mixtral", prompt="text")
+
+
+def test_a_targets_limits_are_named():
+    case = Case(1, 48, 32, 8, 2, ranks=(64,))
+    assert Supports().refusal(case) is None
+    assert Supports(dtypes=("float16",)).refusal(case) == "bfloat16 is not supported"
+    assert Supports(hidden_multiple=32).refusal(case) == "H must be a multiple of 32"
+    assert Supports(max_rank=32).refusal(case) == "the limit on rank is 32"
+
+
+def test_a_target_file_is_read_afresh_and_may_import_its_neighbours(tmp_path):
+    (tmp_path / "neighbour_of_kernel.py").write_text("LIMIT = 5")
+    for limit in (1, 2):
+        (tmp_path / "kernel.py").write_text(
+            "import moecheck, neighbour_of_kernel\n"
+            f"class Mine:\n  supports = moecheck.Supports(max_rank=neighbour_of_kernel.LIMIT + {limit})\n"
+            "  def prepare(self, p): ..."
+        )
+        assert load_target(f"{tmp_path}/kernel.py:Mine").supports.max_rank == 5 + limit
+    with pytest.raises(InputError, match="nothing called 'other'"):
+        load_target(f"{tmp_path}/kernel.py:other")
