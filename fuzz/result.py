@@ -31,4 +31,5 @@ class Result:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Result":
         values = {name: value for name, value in data.items() if name != "id"}
-        return cls(**(values | {"case": Case.from_dict(data["case"])}))
+        values["case"] = Case.from_dict(data["case"])
+        return cls(**values)

@@ -30,7 +30,8 @@ def align(p: AlignProblem, options: AlignOptions = _DEFAULT) -> Alignment:
     """The base alignment, or each slot's if `p` has slots."""
     p = _checked(p)
     job = (p, _allocate(p))
-    _launch(p, *((job, None) if p.token_slot is None else (None, job)), options)
+    base, lora = (job, None) if p.token_slot is None else (None, job)
+    _launch(p, base, lora, options)
     return job[1]
 
 

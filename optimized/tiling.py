@@ -28,18 +28,18 @@ class Tiling:
     expand_ranks: int
 
 
-# By pairs a block: gate and up, then down. Measured on an H100 with benchmarks/tune.py.
+# By pairs a block: gate and up, then down. Measured on Hopper with benchmarks/tune.py.
 _MXFP4 = {
-    16: (Tile(16, 64, 128, 4, 4), Tile(16, 128, 128, 4, 4)),
-    32: (Tile(32, 64, 128, 4, 4), Tile(32, 128, 128, 4, 4)),
-    64: (Tile(64, 64, 128, 4, 3), Tile(64, 128, 128, 4, 3)),
-    128: (Tile(128, 64, 128, 4, 2), Tile(128, 128, 128, 4, 2)),
+    16: (Tile(16, 64, 128), Tile(16, 128, 128)),
+    32: (Tile(32, 64, 128, 4, 4), Tile(32, 64, 128, 4, 4)),
+    64: (Tile(64, 128, 128), Tile(64, 128, 128)),
+    128: (Tile(128, 128, 128, 8), Tile(128, 128, 128)),
 }
 _PLAIN = {
-    16: (Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 4)),
-    32: (Tile(32, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4)),
-    64: (Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
-    128: (Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3)),
+    16: (Tile(16, 64, 128), Tile(16, 128, 128, 8)),
+    32: (Tile(32, 128, 128, 8), Tile(32, 64, 128)),
+    64: (Tile(64, 64, 64, 4, 4), Tile(64, 128, 64)),
+    128: (Tile(128, 128, 64, 8, 4), Tile(128, 128, 64)),
 }
 # The tensor cores would cut float32 to TF32, so it is multiplied on the ordinary cores, in small tiles.
 _FLOAT32 = Tile(16, 32, 32, 4, 2)
@@ -63,17 +63,15 @@ def gpu_tiling(dtype: torch.dtype, mxfp4: bool, load: float, slots: int, rank: i
     if dtype == torch.float32:
         tile = replace(_FLOAT32, depth=MXFP4_DEPTH, outputs=16) if mxfp4 else _FLOAT32
         return Tiling(tile, tile, _FLOAT32, 16)
-    gate_up, down = (_MXFP4 if mxfp4 else _PLAIN)[_block_for(load, 128)]
+    # Blocks hold a group of mean size whole. Larger ones pay only once groups fill a few of them.
+    pairs = 128 if load > 160 else min(64, triton.next_power_of_2(max(16, int(1.25 * load))))
+    gate_up, down = (_MXFP4 if mxfp4 else _PLAIN)[pairs]
     ranks = min(64, triton.next_power_of_2(max(16, rank)))
-    block = _block_for(load / max(1, slots), 64)
-    # With few pairs, narrow tiles of ranks make enough programs to fill the card.
-    shrink = Tile(block, 16, 256, 4, 4) if load < 8 else Tile(block, ranks, 128, 4, 3)
+    if load < 1:  # narrow tiles of ranks make enough programs to fill the card
+        shrink = Tile(16, min(32, ranks), 256, 4, 4)
+    else:
+        shrink = Tile(16, ranks, 128, 4, 4) if load <= 16 * slots else Tile(64, ranks, 64, 4, 4)
     return Tiling(gate_up, down, shrink, ranks)
-
-
-def _block_for(load: float, largest: int) -> int:
-    """The smallest block that holds most groups whole, given that their sizes scatter about `load`."""
-    return min(largest, triton.next_power_of_2(max(16, int(1.25 * load))))
 
 
 @functools.cache

@@ -20,7 +20,7 @@ class Preset:
 
     def case(self, tokens: int, **changes: Any) -> Case:
         """A case of this layer; `changes` are any other fields of `Case`."""
-        shape = {
+        shape: dict[str, Any] = {
             "hidden": self.hidden,
             "intermediate": self.intermediate,
             "experts": self.experts,

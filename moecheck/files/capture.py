@@ -15,8 +15,9 @@ class _Captured(Exception):
 
 
 def tokenize(checkpoint: Checkpoint, prompt: str) -> list[int]:
+    transformers = _transformers()
     try:
-        tokenizer = _transformers().AutoTokenizer.from_pretrained(_location(checkpoint), trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(_location(checkpoint), trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"a prompt needs the tokenizer of {checkpoint.model}, which did not load: {error}") from error
     if not (ids := tokenizer(prompt)["input_ids"]):

@@ -34,7 +34,8 @@ class Pins:
             raise InputError(f"--ep times --tp must be at most {_MAX_RANKS_OF_A_SPLIT}")
         # Each value is tried by itself on a roomy case, so that an impossible one is refused before any work.
         roomy = Case(1, 32, 32, 2**16, 1, ranks=(1 if self.rank is None else self.rank,))
-        for name, value in (*self.fields.items(), *(("tokens", tokens) for tokens in self.tokens)):
+        values: list[tuple[str, Any]] = [*self.fields.items(), *(("tokens", tokens) for tokens in self.tokens)]
+        for name, value in values:
             replace(roomy, **{name: value})
 
 
