@@ -1,9 +1,9 @@
-"""One case against one target, in this process: build, run, judge."""
+"""One case against one target, in this process, with whatever happens turned into a result."""
 
 import contextlib
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +15,13 @@ from moecheck.core.errors import Unsupported
 from moecheck.core.memory import MemoryBudget, TooLarge
 from moecheck.core.target import Target
 from moecheck.files.building import build
+from moecheck.fuzz.examination import Clock, Examination, TargetRaised
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.sizes import peak_bytes
-from moecheck.oracle import Verdict, expect
 
-Clock = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-class _TargetRaised(Exception):
-    """Tells the target's exceptions, which are findings, from our own, which are not."""
+# A limit is at least 6σ for one verdict in a million. At 1.5 times that, chance is no longer a candidate.
+MARGINAL = 1.5
+_FRESH_DRAWS = 3
 
 
 def run_case(
@@ -34,25 +32,45 @@ def run_case(
     clock: Clock = contextlib.nullcontext,
 ) -> Result:
     """`clock` is entered whenever the target's own code runs."""
-    if refusal := target.supports.refusal(case):
-        return Result(case, "skip", refusal, declined=True)
     if device.type == "cpu":
         interpreter.enable()
+
+    def examination(of: Case) -> Examination:
+        return Examination(build(of, device), of.relations, clock)
+
+    needed = 0 if target.supports.refusal(case) else peak_bytes(case, device.type)
     try:
-        with (budget or MemoryBudget.of(device)).reserve(peak_bytes(case, device.type)):
+        with (budget or MemoryBudget.of(device)).reserve(needed):
             start = time.perf_counter()
-            result = _attempt(case, target, device, clock)
-            return replace(result, seconds=time.perf_counter() - start)
+            return replace(try_case(case, target, examination), seconds=time.perf_counter() - start)
     except TooLarge as error:
         return Result(case, "skip", str(error))
 
 
-def _attempt(case: Case, target: Target, device: torch.device, clock: Clock) -> Result:
+def try_case(case: Case, target: Target, examination: Callable[[Case], Examination]) -> Result:
+    """A marginal alarm is reported only if one of a few fresh draws of the same shape raises one too.
+
+    One that is not confirmed is no pass either: it is inconclusive.
+    """
+    if refusal := target.supports.refusal(case):
+        return Result(case, "skip", refusal, declined=True)
+    result = _attempt(case, target, examination)
+    if result.status != "fail" or result.budget_used is None or result.budget_used > MARGINAL:
+        return result
+    for draw in range(1, _FRESH_DRAWS + 1):
+        fresh = replace(case, seed=(case.seed + draw * 2**32) % 2**63)
+        if _attempt(fresh, target, examination).is_failure:
+            return replace(result, reason=f"{result.reason} Confirmed on fresh values.")
+    reason = f"a marginal alarm did not recur on {_FRESH_DRAWS} fresh draws of values: {result.reason}"
+    return replace(result, status="inconclusive", reason=reason, signature="")
+
+
+def _attempt(case: Case, target: Target, examination: Callable[[Case], Examination]) -> Result:
     try:
-        verdict = _examine(case, target, device, clock)
+        verdict = examination(case).run(target)
     except (torch.OutOfMemoryError, MemoryError) as error:
         return Result(case, "oom", str(error).split(". GPU")[0])
-    except _TargetRaised as raised:
+    except TargetRaised as raised:
         return _from_exception(case, raised.args[0])
     return Result(
         *(case, verdict.status, verdict.reason),
@@ -64,33 +82,16 @@ def _attempt(case: Case, target: Target, device: torch.device, clock: Clock) -> 
     )
 
 
-def _examine(case: Case, target: Target, device: torch.device, clock: Clock) -> Verdict:
-    @contextlib.contextmanager
-    def in_target() -> Iterator[None]:
-        try:
-            with clock():
-                yield
-                if device.type == "cuda":
-                    torch.cuda.synchronize(device)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except (Exception, SystemExit) as error:
-            raise _TargetRaised(error) from error
-
-    p = build(case, device)
-    given = p.map(torch.clone)
-    with in_target():
-        output = target.prepare(given)(given)
-    return expect(p, target.precision).judge(output)
-
-
 def _from_exception(case: Case, error: BaseException) -> Result:
     if isinstance(error, Unsupported):
         return Result(case, "skip", str(error), declined=True)
+    if isinstance(error, interpreter.OutOfBounds):
+        return Result(case, "fail", f"Out of bounds at {error}.", signature="out of bounds")
     while type(error).__name__ == "InterpreterError" and error.__cause__:
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
-    frame = ([each for each in frames if "site-packages" not in each.filename] or frames)[-1]
+    ours = ("site-packages", "fuzz/hostile.py", "moecheck/interpreter/")
+    frame = ([each for each in frames if not any(part in each.filename for part in ours)] or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     reason = f"{type(error).__name__} at {place}: {str(error).strip()[:2000]}"
     return Result(case, "crash", reason, signature=f"{type(error).__name__} at {place}")

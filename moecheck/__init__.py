@@ -19,8 +19,9 @@ _HOMES = {
     "core.problem": ["Problem", "Projection"],
     "core.router": ["Router"],
     "core.target": ["Supports", "Target"],
+    "core.vllm_layout": ["from_vllm"],
     "files.building": ["build"],
-    "oracle": ["Verdict", "expect", "judge", "judge_alignment", "judge_routing"],
+    "oracle": ["Verdict", "assert_correct", "expect", "judge", "judge_alignment", "judge_routing"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 _SUBPACKAGES = ("core", "files", "fuzz", "interpreter", "optimized", "oracle", "reference")

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from moecheck.core.case import INDEX_LAYOUTS, WEIGHT_FORMATS
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
@@ -12,7 +13,16 @@ from moecheck.optimized.routing import route
 __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route"]
 
 TARGET = PreparedTarget(
-    MoELayer, Supports(max_experts=MAX_EXPERTS), Precision(rounds={"shrink", "hidden", "down"}), deterministic=True
+    MoELayer,
+    Supports(
+        weight_formats=WEIGHT_FORMATS,
+        max_experts=MAX_EXPERTS,
+        fp8_activations=True,
+        indices=INDEX_LAYOUTS,
+        cuda_graphs=True,
+    ),
+    Precision(rounds={"shrink", "hidden", "down"}),
+    deterministic=True,
 )
 
 

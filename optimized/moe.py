@@ -32,6 +32,11 @@ class MoELayer:
             raise Unsupported(f"the layer takes at most {MAX_SLOTS} adapter slots; got {self._slots}")
         if p.x.dtype not in TORCH_DTYPES.values():
             raise Unsupported(f"the layer does not compute in {p.x.dtype}")
+        if len({q.format for q in p.projections.values()} - {"plain"}) > 1:
+            raise Unsupported("the layer does not mix MXFP4 and FP8")
+        if p.fp8_activations and p.gate.scales.shape[2] != p.up.scales.shape[2]:  # type: ignore[union-attr]
+            raise Unsupported("gate and up share their FP8 input, so both or neither must have block scales")
+        self._format = next((q.format for q in p.projections.values() if q.format != "plain"), "plain")
         self._kind = _kind(p)
         self._align_options = align_options or AlignOptions()
         self._gate, self._up, self._down = (pack(q, p.x.dtype) for q in p.projections.values())
@@ -66,16 +71,20 @@ class MoELayer:
         self._check(p)
         if not p.topk_ids.numel() or not p.local_experts:
             return p.x.new_zeros(p.x.shape)
-        tensors = {name: getattr(p, name) for name in _PER_CALL}
-        if strided := {name: t.contiguous() for name, t in tensors.items() if t is not None and not t.is_contiguous()}:
-            p = replace(p, **strided)
-        if tiling is None:
-            mxfp4 = any(matrix.scales is not None for matrix in (self._gate, self._up, self._down))
-            tiling = choose_tiling(p.x.device, p.x.dtype, mxfp4, p.topk_ids.numel() / p.experts, p.slots, self._rank)
+        p = _contiguous(p)
         with on_device(p.x.device):
-            return self._run(p, tiling)
+            return combine(p, self._experts(p, tiling)[1])
 
-    def _run(self, p: Problem, tiling: Tiling) -> Tensor:
+    def intermediates(self, p: Problem) -> dict[str, Tensor]:
+        """What passes between the launches, for diagnosis. Rows of pairs that are not local are unwritten."""
+        self._check(p)
+        with on_device(p.x.device):
+            stages = zip(("hidden", "down"), self._experts(_contiguous(p), None), strict=True)
+        return {name: values.unflatten(0, p.topk_ids.shape) for name, values in stages}
+
+    def _experts(self, p: Problem, tiling: Tiling | None) -> tuple[Tensor, Tensor]:
+        load = p.topk_ids.numel() / p.experts
+        tiling = tiling or choose_tiling(p.x.device, p.x.dtype, self._format, load, p.slots, self._rank)
         lora_a = self._lora_a if p.slots else None
         if lora_a:
             pairs = AlignProblem(p.topk_ids, p.token_slot, p.slot_enabled, p.experts, tiling.shrink.pairs, p.expert_map)
@@ -86,11 +95,13 @@ class MoELayer:
         shrunk = shrink(p, p.x, lora_a[0], by_slot, tiling.shrink) if lora_a else None
         hidden = project(p, p.x, (self._gate, self._up), by_expert, shrunk, tiling.gate_up, tiling.expand_ranks)
         shrunk = shrink(p, hidden, lora_a[1], by_slot, tiling.shrink) if lora_a else None
-        return combine(p, project(p, hidden, (self._down, None), by_expert, shrunk, tiling.down, tiling.expand_ranks))
+        return hidden, project(p, hidden, (self._down, None), by_expert, shrunk, tiling.down, tiling.expand_ranks)
 
     def _check(self, p: Problem) -> None:
         if _kind(p) != self._kind:
-            raise InputError(f"the layer was prepared for (E, I, H), dtype and device {self._kind}; got {_kind(p)}")
+            raise InputError(
+                f"the layer was prepared for (E, I, H), dtype, device and fp8_activations {self._kind}; got {_kind(p)}"
+            )
         if p.slots > self._slots or (p.slots and p.rank > self._rank):
             raise InputError(
                 f"the layer has room for {self._slots} slots of rank {self._rank}; got {p.slots} of rank {p.rank}. "
@@ -98,5 +109,11 @@ class MoELayer:
             )
 
 
-def _kind(p: Problem) -> tuple[tuple[int, int, int], torch.dtype, torch.device]:
-    return p.gate.shape, p.x.dtype, p.x.device
+def _kind(p: Problem) -> tuple[tuple[int, int, int], torch.dtype, torch.device, bool]:
+    return p.gate.shape, p.x.dtype, p.x.device, p.fp8_activations
+
+
+def _contiguous(p: Problem) -> Problem:
+    tensors = {name: getattr(p, name) for name in _PER_CALL}
+    strided = {name: t.contiguous() for name, t in tensors.items() if t is not None and not t.is_contiguous()}
+    return replace(p, **strided) if strided else p

@@ -1,4 +1,4 @@
-"""Weights in the layout that the matmul reads. Plain weights are used where they lie; MXFP4 stays 4-bit.
+"""Weights in the layout that the matmul reads. Plain and FP8 weights are used where they lie; MXFP4 stays 4-bit.
 
 MXFP4 is cut into tiles of 128 inputs, each stored whole, so a program reads one unbroken range a step. In a
 row of a tile, half word `c` holds input `c` of each of the four scale blocks, with its bits where one shift
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moecheck.core.case import MXFP4_BLOCK
 from moecheck.core.errors import Unsupported
-from moecheck.core.formats import dtype_name, mxfp4_codes
+from moecheck.core.formats import dtype_name, mxfp4_codes, spread_scales
 from moecheck.core.problem import Projection
 
 MXFP4_DEPTH = 128
@@ -26,9 +26,10 @@ _CHUNK_BYTES = 2**23
 
 class Matrix(NamedTuple):
     weight: Tensor  # [E, N, K]; for MXFP4 int32 [E, tiles, N, 16]
-    scales: Tensor | None  # int32 [E, tiles, N]: each byte is the biased exponent of one block's factor
+    scales: Tensor | None  # MXFP4: int32 [E, tiles, N]: each byte is the biased exponent of one block's factor
     row_scales: Tensor | None  # float32 [E, N]
     bias: Tensor | None  # [E, N]
+    block_scales: Tensor | None = None  # FP8 by block: float32 [E, tiles, N]
     lora_b: Tensor | None = None  # [L, E, N, R]
 
 
@@ -41,6 +42,12 @@ def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
         return Matrix(projection.weight.contiguous(), None, None, bias)
 
     E, N, K = projection.shape
+    if projection.format == "fp8":
+        by_row = spread_scales(projection.scales, 1, N).mT.contiguous()
+        if by_row.shape[1] == 1:
+            return Matrix(projection.weight.contiguous(), None, by_row[:, 0], bias)
+        return Matrix(projection.weight.contiguous(), None, None, bias, by_row)
+
     tiles = -(-K // MXFP4_DEPTH)
     words = projection.weight.new_empty(E, tiles, N, 16, dtype=torch.int32)
     scales = words.new_empty(E, tiles, N)

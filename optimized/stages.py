@@ -5,9 +5,12 @@ import triton
 from torch import Tensor
 
 from moecheck.core.alignment import Alignment
+from moecheck.core.case import FP8_BLOCK
+from moecheck.core.formats import FP8
 from moecheck.core.problem import Problem
 from moecheck.optimized.kernels.combine import combine_kernel
 from moecheck.optimized.kernels.project import project_kernel
+from moecheck.optimized.kernels.quantize import quantize_kernel
 from moecheck.optimized.kernels.shrink import shrink_kernel
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.tiling import Tile
@@ -43,9 +46,12 @@ def project(
     first, second = matrices
     pairs, N = p.topk_ids.numel(), p.hidden if second is None else p.intermediate
     out = v.new_empty(pairs, N)
+    v_scales = None
+    if p.fp8_activations:
+        v, v_scales = quantize(v, grouped=first.block_scales is not None)
     adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
     project_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
-        *(v, first, second, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
+        *(v, v_scales, first, second, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
         *(pairs, p.top_k, p.local_experts, p.slots, N, v.shape[1]),
         0 if first.lora_b is None else first.lora_b.shape[3],
         float(p.activation.alpha),
@@ -55,11 +61,22 @@ def project(
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,
         RANKS=expand_ranks,
+        GROUPED=first.block_scales is not None,
         PTX=emits_ptx(v.device),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     return out
+
+
+def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
+    """`v` in FP8, with a scale for each row, or for each 128 of a row."""
+    count, K = v.shape
+    width = FP8_BLOCK if grouped else triton.next_power_of_2(K)
+    rows, groups = max(1, (2048 if v.is_cuda else 2**16) // width), triton.cdiv(K, width)
+    out, scales = v.new_empty(count, K, dtype=FP8), v.new_empty(count, groups, dtype=torch.float32)
+    quantize_kernel[(triton.cdiv(count, rows), groups)](v, out, scales, count, K, ROWS=rows, WIDTH=width)
+    return out, scales
 
 
 def combine(p: Problem, outputs: Tensor) -> Tensor:

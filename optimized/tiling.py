@@ -41,31 +41,35 @@ _PLAIN = {
     64: (Tile(64, 64, 64, 4, 4), Tile(64, 128, 64)),
     128: (Tile(128, 128, 64, 8, 4), Tile(128, 128, 64)),
 }
+# Not tuned. A step is one block of scales, and its sum needs registers beside the accumulators.
+_FP8 = {pairs: (Tile(min(pairs, 64), 64, 128), Tile(min(pairs, 64), 128, 128)) for pairs in _PLAIN}
 # The tensor cores would cut float32 to TF32, so it is multiplied on the ordinary cores, in small tiles.
 _FLOAT32 = Tile(16, 32, 32, 4, 2)
 _HOPPER_SHARED_BYTES = 227 * 1024
 
 
-def choose_tiling(device: torch.device, dtype: torch.dtype, mxfp4: bool, load: float, slots: int, rank: int) -> Tiling:
+def choose_tiling(
+    device: torch.device, dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int
+) -> Tiling:
     """`load` is the mean number of pairs an expert."""
     if device.type != "cuda":
         # The interpreter's cost is by operation, not by element: few, large tiles.
         tile = Tile(16 if load <= 16 else 64, 256, MXFP4_DEPTH)
         return Tiling(tile, tile, Tile(16 if load <= 16 * slots else 64, 128, 256), 64)
-    tiling = gpu_tiling(dtype, mxfp4, load, slots, rank)
+    tiling = gpu_tiling(dtype, weight_format, load, slots, rank)
     if _shared_bytes(device) < _HOPPER_SHARED_BYTES:
         small = Tile(min(tiling.gate_up.pairs, 32), 32, tiling.gate_up.depth, 4, 2)
         return Tiling(small, small, replace(tiling.shrink, depth=64, stages=2), 16)
     return tiling
 
 
-def gpu_tiling(dtype: torch.dtype, mxfp4: bool, load: float, slots: int, rank: int) -> Tiling:
+def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int) -> Tiling:
     if dtype == torch.float32:
-        tile = replace(_FLOAT32, depth=MXFP4_DEPTH, outputs=16) if mxfp4 else _FLOAT32
+        tile = replace(_FLOAT32, depth=MXFP4_DEPTH, outputs=16) if weight_format != "plain" else _FLOAT32
         return Tiling(tile, tile, _FLOAT32, 16)
     # Blocks hold a group of mean size whole. Larger ones pay only once groups fill a few of them.
     pairs = 128 if load > 160 else min(64, triton.next_power_of_2(max(16, int(1.25 * load))))
-    gate_up, down = (_MXFP4 if mxfp4 else _PLAIN)[pairs]
+    gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8}[weight_format][pairs]
     ranks = min(64, triton.next_power_of_2(max(16, rank)))
     if load < 1:  # narrow tiles of ranks make enough programs to fill the card
         shrink = Tile(16, min(32, ranks), 256, 4, 4)

@@ -7,15 +7,14 @@ from moecheck import reference
 from moecheck.core.activation import Activation
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.pairs import Pairs, adapter
-from moecheck.oracle.rounding import FUNCTION_ERROR, Contract
+from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_variance
 
 # The sigmoid or erf, its product with the gate, and gpt-oss's `up + 1`.
 _STEPS_IN_ACTIVATION = 3
 
 
-def sigma(p: Problem, contract: Contract) -> Tensor:
-    """[T, H]: a standard deviation that covers each element of a correct output. Infinite where it may overflow."""
-    pairs = Pairs.of(p)
+def stages(p: Problem, pairs: Pairs, contract: Contract) -> dict[str, tuple[Tensor, Tensor]]:
+    """The value and variance of each pair's gate, up, hidden and down."""
     x = p.x[pairs.token].double()
     gate, up = (_project(q, pairs, x, None, contract, "gate_up") for q in (p.gate, p.up))
     hidden, variance = _activate(p.activation, *gate, *up, contract)
@@ -24,8 +23,15 @@ def sigma(p: Problem, contract: Contract) -> Tensor:
     variance += torch.maximum(
         _rounding(contract, "hidden", hidden), contract.variance("hidden", hidden.square() * weight2) / weight2
     )
-    out, variance = _project(p.down, pairs, hidden, variance, contract, "down")
+    down = _project(p.down, pairs, hidden, variance, contract, "down")
+    return {"gate": gate, "up": up, "hidden": (hidden, variance), "down": down}
 
+
+def sigma(p: Problem, contract: Contract) -> Tensor:
+    """[T, H]: a standard deviation that covers each element of a correct output. Infinite where it may overflow."""
+    pairs = Pairs.of(p)
+    out, variance = stages(p, pairs, contract)["down"]
+    weight2 = pairs.weight[:, None].square()
     terms = out * pairs.weight[:, None]
     variance = variance * weight2 + out.square() * contract.variance("routing_weight", weight2)
     variance += _rounding(contract, "weighted", terms)
@@ -49,6 +55,7 @@ def _project(
     _, N, K = q.shape
     product, squares, variance, bias, term = (v.new_zeros(len(v), N) for _ in range(5))
     v2 = v.square()
+    quantizing = fp8_variance(v, q) if contract.fp8_activations else None
     for e, (rows, slots) in pairs.experts.items():
         w = reference.weight(q, e)
         w2 = w.square()
@@ -65,10 +72,12 @@ def _project(
                     variance[group] += v_variance[group] @ merged2.T
                 if factors and contract.declares("merged_weight"):
                     variance[group] += v2[group] @ contract.variance("merged_weight", merged2).T
-        if contract.declares("weight"):
+        if quantizing is not None:
+            variance[rows] += quantizing[rows] @ w2.T
+        if contract.declares("weight") and q.format != "plain":
             variance[rows] += v2[rows] @ contract.variance("weight", w2).T
 
-    variance += _accumulation(contract, K, product, squares + bias.square())
+    variance += _accumulation(contract, K, product, squares + bias.square(), base=True)
     variance += _rounding(contract, "product", product)
     if q.bias is not None:
         variance += _rounding(contract, "bias", product + bias)
@@ -84,8 +93,8 @@ def _adapter_term(v: Tensor, a: Tensor, b: Tensor, contract: Contract) -> tuple[
     return term, variance + _rounding(contract, "expand", term)
 
 
-def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor) -> Tensor:
-    return torch.add(total.square() * contract.drift(terms) ** 2, squares, alpha=contract.scatter(terms))
+def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor, base: bool = False) -> Tensor:
+    return torch.add(total.square() * contract.drift(terms, base) ** 2, squares, alpha=contract.scatter(terms))
 
 
 def _activate(

@@ -21,7 +21,11 @@ class Arithmetic:
         """Places with the same `grid` name round onto the same values, as successive sums in one buffer do."""
         return value
 
-    def multiply(self, v: Tensor, w: Tensor, place: str) -> Tensor:
+    def quantized(self, v: Tensor, q: Projection) -> Tensor:
+        """`v` as the base matmul of `q` gets it, when activations are FP8."""
+        return v
+
+    def multiply(self, v: Tensor, w: Tensor, place: str | None) -> Tensor:
         """`v·wᵀ`, where `w` may be rounded at `place`."""
         return v @ w.T
 
@@ -45,11 +49,11 @@ class Arithmetic:
 def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
     """[T, k, copies, H]: each expert's weighted output."""
     x = p.x[pairs.token, None].to(how.dtype)
-    gate, up = (_project(name, p.projections[name], pairs, x, None, how) for name in ("gate", "up"))
+    gate, up = (_project(p, name, pairs, x, None, how) for name in ("gate", "up"))
     weight = how.round("routing_weight", pairs.weight.to(how.dtype)[:, None, None], "weight")
     early, late = how.split_weight(weight)
     hidden = how.round("hidden", _activate(p.activation, gate, up, how) * early, "hidden")
-    out = _project("down", p.down, pairs, hidden, early, how)
+    out = _project(p, "down", pairs, hidden, early, how)
     return pairs.by_token(how.round("weighted", out * late, "weighted").expand(-1, how.copies, -1))
 
 
@@ -61,14 +65,16 @@ def summed(terms: Tensor, how: Arithmetic) -> Tensor:
     return how.round("output", total, "output")
 
 
-def _project(name: str, q: Projection, pairs: Pairs, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:
+def _project(p: Problem, name: str, pairs: Pairs, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:
+    q = p.projections[name]
+    operand, place = how.quantized(v, q) if p.fp8_activations else v, None if q.format == "plain" else "weight"
     _, N, K = q.shape
     out, squares = v.new_empty(len(v), how.copies, N), v.new_empty(len(v), 1, N)
     bias = v.new_zeros(len(v), 1, N)
     v2 = v.square().mean(1, keepdim=True)
     for e, (rows, slots) in pairs.experts.items():
         w = reference.weight(q, e).to(how.dtype)
-        out[rows], squares[rows] = how.multiply(v[rows], w, "weight"), v2[rows] @ w.square().T
+        out[rows], squares[rows] = how.multiply(operand[rows], w, place), v2[rows] @ w.square().T
         for s, group in slots.items() if how.merges_adapters else ():
             if factors := adapter(q, s, e, how.dtype):
                 out[group] = how.multiply(v[group], torch.addmm(w, factors[1], factors[0]), "merged_weight")

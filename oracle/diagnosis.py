@@ -1,10 +1,109 @@
-"""A failure in a sentence."""
+"""Choosing among explanations. One fits if the output, corrected by it, would pass; where none does, we say so."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
+from moecheck.core.precision import USUAL_PLACES
 from moecheck.core.problem import Problem
-from moecheck.oracle.verdict import Verdict, name_indices
+from moecheck.oracle import budget
+from moecheck.oracle.explanations import Evidence, Explanation, by_token, fixed_formulas
+from moecheck.oracle.panel import Panel
+from moecheck.oracle.rounding import Contract
+from moecheck.oracle.statistics import worst
+
+_MOST_TOKENS, _MOST_PRODUCTS = 64, 2**27  # every explanation runs the layer on the tokens examined
+# A gain of 50 in Σz² is a likelihood ratio of e²⁵, with room for errors that are not independent.
+_DECISIVE = 50
 
 
-def describe(p: Problem, output: Tensor, z: Tensor, verdict: Verdict, subject: str) -> str:
-    return f"Tokens {name_indices(verdict.tokens)} are wrong ({verdict.budget_used:.3g}× the rounding budget)."
+def explain(
+    p: Problem, contract: Contract, truth: Tensor, sigma: Tensor, output: Tensor, tokens: tuple[int, ...]
+) -> tuple[str, str]:
+    """A short name for the cause, empty if none is known, and a sentence."""
+    wrong = torch.zeros(p.tokens, dtype=torch.bool, device=truth.device)
+    wrong[list(tokens)] = True
+    if not output[wrong].isfinite().all():
+        return (
+            "not finite",
+            "They hold NaN or infinity: memory that was never written or lies outside a tensor, or an overflow.",
+        )
+
+    room = max(2, min(_MOST_TOKENS, _MOST_PRODUCTS // (p.top_k * p.hidden * p.intermediate)))
+    usable = (truth.isfinite() & sigma.isfinite() & output.isfinite()).all(1)
+    rows = _spread(torch.where(wrong)[0], room)
+    rows = torch.cat([rows, _spread(torch.where(usable & ~wrong)[0], room - len(rows))])
+    part = p.select(rows)
+    panel = Panel.convene(part, truth[rows], sigma[rows], contract, p.tokens)
+    evidence = Evidence(part, panel, output[rows].double(), wrong[rows], truth)
+
+    fitting = sorted(_fitting(evidence, fixed_formulas(evidence)), key=lambda each: each[0])
+    if fitting:
+        return _plainest(fitting, panel)
+    if coarser := _coarser_contract(evidence, contract):
+        return "lower precision", f"No change of formula explains it, and it would pass if it declared {coarser}."
+    for _, _, explanation in _fitting(evidence, by_token(evidence)):
+        return explanation.cause, explanation.sentence
+    return "", "None of the explanations tried fits the error."
+
+
+def _spread(indices: Tensor, count: int) -> Tensor:
+    return indices if len(indices) <= count else indices[torch.linspace(0, len(indices) - 1, count).long()]
+
+
+def _fitting(e: Evidence, explanations: Iterable[Explanation]) -> Iterable[tuple[float, int, Explanation]]:
+    """`(Σz² left, position, explanation)` of those that fit."""
+    truth, before = e.panel.truth, e.misfit(e.panel.truth)
+    for position, explanation in enumerate(explanations):
+        after = e.misfit(explanation.output)
+        # The mistake may be made for every token, or only for some.
+        for affected in (torch.ones_like(e.wrong), e.wrong | (after < before - _DECISIVE)):
+            predicted = torch.where(affected[:, None], explanation.output, truth)
+            left = float(torch.where(affected, after, before).sum())
+            if left < float(before.sum()) - _DECISIVE and _passes(e, predicted):
+                yield left, position, replace(explanation, output=predicted)
+                break
+
+
+def _passes(e: Evidence, predicted: Tensor) -> bool:
+    """Where the other formula's values are far from the right ones, its rounding errors are not ours either."""
+    truth, sigma = e.panel.truth, e.panel.sigma
+    unit = sigma.norm(dim=1, keepdim=True) / truth.norm(dim=1, keepdim=True).clamp(min=1e-300)
+    unit = unit.clamp(max=float(unit.min()) * 4)  # a row whose truth is zero has no scale of its own
+    change = predicted - truth
+    widened = (sigma.square() + (2 * unit).square() * (change.square() + change.square().mean(1, keepdim=True))).sqrt()
+    z = ((e.output - predicted) / widened).nan_to_num(1e100) * e.panel.usable[:, None]
+    return worst(e.panel.scores(z))[0] <= 1
+
+
+def _plainest(fitting: list[tuple[float, int, Explanation]], panel: Panel) -> tuple[str, str]:
+    """Of those that fit as well as the best, the first. If they disagree on the cause and on the output, none."""
+    tied = sorted((each for each in fitting if each[0] < fitting[0][0] + _DECISIVE), key=lambda each: each[1])
+    first = tied[0][2]
+    for _, _, other in tied[1:]:
+        same_term = other.cause.removesuffix(" scaled") == first.cause.removesuffix(" missing")
+        distance = float(((other.output - first.output) / panel.sigma).square().sum())
+        if other.cause != first.cause and not same_term and distance > _DECISIVE / 10:
+            return "", f"Two explanations fit equally. {first.sentence} Or: {other.sentence}"
+    return first.cause, first.sentence
+
+
+def _coarser_contract(e: Evidence, contract: Contract) -> str:
+    declared, usual = contract.precision, frozenset(USUAL_PLACES)
+    options = {"rounding at all the usual places": replace(declared, rounds=usual | set(declared.rounds))}
+    if contract.dtype == torch.float32:
+        options["TF32 matmuls"] = replace(declared, tf32=True)
+    for name in {torch.float32: ("float16", "bfloat16"), torch.float16: ("bfloat16",)}.get(contract.dtype, ()):
+        options[f"intermediates in {name}"] = replace(declared, rounds=usual, intermediates=name)
+    for name, precision in options.items():
+        if precision == declared:
+            continue
+        wider = replace(contract, precision=precision)
+        panel = Panel.convene(e.problem, e.panel.truth, budget.sigma(e.problem, wider), wider, len(e.all_truth))
+        z = panel.z(e.output)
+        if worst(panel.scores(z))[0] <= 1:
+            # Any small error hides in a wide budget. Rounding would use a good part of it, and on most tokens.
+            return name if z[e.wrong].square().mean(1).median() > 0.1**2 else ""
+    return ""

@@ -1,6 +1,7 @@
 """The verdict on a whole layer's output."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +14,12 @@ from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.oracle import budget
-from moecheck.oracle.diagnosis import describe
+from moecheck.oracle.diagnosis import explain
+from moecheck.oracle.location import first_departure, locate
 from moecheck.oracle.panel import Panel, standardized
+from moecheck.oracle.probes import probe_steps
 from moecheck.oracle.rounding import Contract
-from moecheck.oracle.statistics import Scores
+from moecheck.oracle.statistics import Scores, worst
 from moecheck.oracle.verdict import Verdict, name_indices
 from moecheck.oracle.witnesses import WITNESSES
 
@@ -30,12 +33,19 @@ def judge(p: Problem, output: Tensor, precision: Precision | None = None) -> Ver
     return expect(p, precision).judge(output)
 
 
+def assert_correct(output: Tensor, problem: Problem, precision: Precision | None = None) -> None:
+    """Raise `AssertionError`, with the diagnosis, unless the verdict is a pass. Inconclusive is not a pass."""
+    __tracebackhide__ = True
+    if not (verdict := judge(problem, output, precision)):
+        raise AssertionError(str(verdict))
+
+
 def expect(p: Problem, precision: Precision | None = None) -> "Expectation":
     """All that the oracle knows before it sees an output. One of these can judge many outputs."""
     if p.x.dtype not in TORCH_DTYPES.values():
         raise InputError(f"the truth is float64, so x must be one of {', '.join(TORCH_DTYPES)}; got {p.x.dtype}")
     p.check_indices()
-    contract = Contract(precision or Precision(), p.x.dtype)
+    contract = Contract(precision or Precision(), p.x.dtype, p.fp8_activations)
     truth, sigma = (p.x.new_empty(p.x.shape, dtype=torch.float64) for _ in range(2))
     step = _tokens_within(p, BUDGET_ELEMENTS, 1)
     with torch.no_grad():
@@ -68,10 +78,10 @@ class Expectation:
         return self._convene(self.sample)
 
     @torch.no_grad()
-    def judge(self, output: Any, explain: bool = True) -> Verdict:
-        """`explain=False` leaves a failure without its diagnosis, which costs more than the verdict."""
+    def judge(self, output: Any, diagnose: bool = True) -> Verdict:
+        """`diagnose=False` leaves a failure without its diagnosis, which costs more than the verdict."""
         if fault := _wrong_form(output, self.problem.x):
-            return Verdict("fail", fault, "form")
+            return Verdict("fail", fault, "form", cause="form")
         if not output.numel():
             return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
 
@@ -83,7 +93,7 @@ class Expectation:
         suspected[self.sample] = False
         scores: list[Scores] = []
         for tokens in (self.sample, *torch.where(suspected)[0].split(self._room)):
-            if not len(tokens) or (scores and _worst(scores)[0] > 1):
+            if not len(tokens) or (scores and worst(scores)[0] > 1):
                 break
             panel = self._convene(tokens) if scores else self.panel
             z[tokens], usable[tokens] = panel.z(output[tokens]), panel.usable
@@ -93,7 +103,7 @@ class Expectation:
             scores += found
         z[~usable] = 0
 
-        used, test, index = _worst(scores)
+        used, test, index = worst(scores)
         used = max(used, float(ratios.max()))
         verdict = Verdict("pass", max_z=float(z.abs().max()), rms_z=float(z.square().mean().sqrt()), budget_used=used)
         if used > 1:
@@ -101,12 +111,34 @@ class Expectation:
             if not len(wrong) and test.members is not None:  # no token is wrong by itself
                 wrong, subject = self.sample[test.members[index]], test.labels[index]
             verdict = replace(verdict, status="fail", test=test.test, tokens=tuple(wrong.tolist()))
-            return replace(verdict, reason=describe(self.problem, output, z, verdict, subject)) if explain else verdict
+            if not diagnose:
+                return verdict
+            cause, sentence = explain(self.problem, self.contract, self.truth, self.sigma, output, verdict.tokens)
+            where = locate(self.problem, z, verdict.tokens, used, subject)
+            return replace(verdict, reason=f"{where} {sentence}", cause=cause)
+        if self._probe_steps is not None:
+            return self._judge_probe(output, self._probe_steps)
         if not usable.all():
             tokens_named = name_indices(torch.where(~usable)[0].tolist())
             reason = f"a correct kernel may overflow or meet NaN on tokens {tokens_named}; the others are right"
             return replace(verdict, status="inconclusive", reason=reason)
         return replace(verdict, status="inconclusive", reason=self._blindness) if self._blindness else verdict
+
+    def first_departure(self, shown: Mapping[str, Tensor], tokens: tuple[int, ...]) -> str:
+        """A sentence on the first of a target's intermediates that is wrong for those tokens."""
+        return first_departure(self.problem, self.contract, shown, tokens)
+
+    @functools.cached_property
+    def _probe_steps(self) -> Tensor | None:
+        return probe_steps(self.problem)
+
+    def _judge_probe(self, output: Tensor, steps: Tensor) -> Verdict:
+        z = standardized(output, self.truth, steps.clamp(min=1e-300))
+        tokens = tuple(torch.where(z.abs().amax(1) > 1)[0].tolist())
+        if not tokens:
+            return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
+        where = locate(self.problem, z, tokens, torch.inf, "")
+        return Verdict("fail", f"{where} These inputs are an exact probe, on which nothing rounds.", "exact", tokens)
 
     @functools.cached_property
     def _blindness(self) -> str:
@@ -116,7 +148,7 @@ class Expectation:
         for name, change in (("zeros", -panel.truth), ("the answer without adapters", adapters)):
             # A change at the level of float64's own rounding is no change: the adapters are zero.
             if (change.abs() > 1e-13 * panel.truth.abs().amax()).any():
-                if _worst(panel.scores(panel.z(panel.truth + change)))[0] <= 1:
+                if worst(panel.scores(panel.z(panel.truth + change)))[0] <= 1:
                     return f"the rounding budget is so wide here that {name} would pass too"
         return ""
 
@@ -132,13 +164,6 @@ class Expectation:
 def _tokens_within(p: Problem, elements: dict[str, int], copies: int) -> int:
     width = p.top_k * max(p.hidden, p.intermediate, p.rank, copies)
     return max(1, elements.get(p.x.device.type, elements["cpu"]) // (copies * max(1, width)))
-
-
-def _worst(scores: list[Scores]) -> tuple[float, Scores, int]:
-    """The largest ratio, with its test and its place there. One that is NaN counts as a rejection."""
-    peaks = [(each.ratios.nan_to_num(1e100).max(0), each) for each in scores if len(each.ratios)]
-    (value, index), test = max(peaks, key=lambda peak: float(peak[0].values))
-    return float(value), test, int(index)
 
 
 def _wrong_form(output: Any, x: Tensor) -> str | None:

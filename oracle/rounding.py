@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.case import FP8_BLOCK
+from moecheck.core.formats import FP8_MAX, TORCH_DTYPES, spread_scales
 from moecheck.core.precision import Precision
+from moecheck.core.problem import Projection
 
 U32 = 2.0**-24
 # A GPU's fast exponential, division and erf are each good to about two units in the last place of float32.
@@ -19,6 +21,7 @@ class Contract:
 
     precision: Precision
     dtype: torch.dtype
+    fp8_activations: bool = False
 
     def declares(self, place: str) -> bool:
         return place in self.precision.rounds
@@ -40,13 +43,15 @@ class Contract:
         smallest = info.tiny * (info.eps / 2 if self.format_at(place) == torch.float16 else 1)
         return (squared * (info.eps / 2) ** 2).clamp_(min=smallest**2).div_(3)
 
-    def drift(self, terms: int) -> float:
+    def drift(self, terms: int, base: bool) -> float:
         """The relative bias that summing `terms` products may have, as a standard deviation.
 
         Tensor cores cut each product to 25 bits of the running sum, losing 2⁻²⁶ of it on average, and the
-        running sum averages half the total. TF32 cuts both operands to 11 bits, losing 2⁻¹¹ of each.
+        running sum averages half the total. TF32 cuts both operands to 11 bits, losing 2⁻¹¹ of each. The
+        `base` matmul on FP8 inputs keeps 13 bits, not 25, for as long as its sum stays on the tensor cores.
         """
-        return terms * 2.0**-27 + (2.0**-10 if self._tf32 else 0)
+        fp8 = min(terms, self.precision.fp8_span) * 2.0**-15 if base and self.fp8_activations else 0
+        return terms * 2.0**-27 + fp8 + (2.0**-10 if self._tf32 else 0)
 
     def scatter(self, terms: int) -> float:
         """The variance of such a sum's remaining error, as a share of the sum of its squared products, S.
@@ -60,3 +65,17 @@ class Contract:
     @property
     def _tf32(self) -> bool:
         return self.precision.tf32 and self.dtype == torch.float32
+
+
+def fp8_input_scales(v: Tensor, q: Projection) -> Tensor:
+    """The scale with which each element of `v` [..., in] is rounded to FP8 for `q`."""
+    size = v.abs()
+    if q.scales is not None and q.scales.shape[2] > 1:
+        blocks = torch.nn.functional.pad(size, (0, -v.shape[-1] % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
+        return spread_scales(blocks.amax(-1), -1, v.shape[-1]) / FP8_MAX
+    return size.amax(-1, keepdim=True) / FP8_MAX
+
+
+def fp8_variance(v: Tensor, q: Projection) -> Tensor:
+    """E4M3 has u = 2⁻⁴, and half its smallest step is 2⁻¹⁰."""
+    return torch.maximum(v.abs() * 2.0**-4, fp8_input_scales(v, q) * 2.0**-10).square() / 3

@@ -53,3 +53,10 @@ def fit_limits(projections: Tensor, norms: Tensor, fits: int) -> Tensor:
     W = projections.shape[-1]
     multiple = math.sqrt(W * ((max(1, fits) / _RATE) ** (2 / W) - 1))
     return multiple * torch.maximum(projections.square().mean(-1).sqrt(), norms / 2).clamp(min=1e-300)
+
+
+def worst(scores: list[Scores]) -> tuple[float, Scores, int]:
+    """The largest ratio, with its test and its place there. One that is NaN counts as a rejection."""
+    peaks = [(each.ratios.nan_to_num(1e100).max(0), each) for each in scores if len(each.ratios)]
+    (value, index), test = max(peaks, key=lambda peak: float(peak[0].values))
+    return float(value), test, int(index)

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moecheck.core.problem import Problem
+from moecheck.core.formats import FP8
+from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms, summed
 from moecheck.oracle.pairs import Pairs
-from moecheck.oracle.rounding import FUNCTION_ERROR, Contract
+from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_input_scales
 
 WITNESSES = 64
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
@@ -46,15 +47,20 @@ class _Rounding(Arithmetic):
             c = torch.where(value.abs() < torch.finfo(to).tiny, 1 - phase / 2, c)
         return (value * c).to(to).to(self.dtype).div_(c)
 
-    def multiply(self, v: Tensor, w: Tensor, place: str) -> Tensor:
-        if not self.contract.declares(place):
+    def quantized(self, v: Tensor, q: Projection) -> Tensor:
+        # Here c is below one, so that the largest value stays within the format.
+        step = fp8_input_scales(v, q).clamp(min=1e-30) / (1 - _phases("fp8", self.dtype, self.device) / 16)
+        return (v / step).to(FP8).to(self.dtype) * step
+
+    def multiply(self, v: Tensor, w: Tensor, place: str | None) -> Tensor:
+        if place is None or not self.contract.declares(place):
             return v @ w.T
         to, phases = self.contract.format_at(place), _phases(place, self.dtype, self.device)
         copies = zip(v.expand(-1, self.copies, -1).unbind(1), phases, strict=True)
         return torch.stack([rows @ self._round(to, w, phase).T for rows, phase in copies], dim=1)
 
     def accumulated(self, total: Tensor, squares: Tensor, terms: int, name: str) -> Tensor:
-        drift = self.contract.drift(terms) * self._normal(f"{name}.drift", self.copies, 1)
+        drift = self.contract.drift(terms, base="." not in name) * self._normal(f"{name}.drift", self.copies, 1)
         noise = self._normal(name, len(total), self.copies, total.shape[2])
         return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
+from moecheck.core.formats import spread_scales
 from moecheck.core.problem import Problem, Projection
 from moecheck.reference.mxfp4 import dequantize
 
@@ -48,6 +49,9 @@ def weight(projection: Projection, e: int) -> Tensor:
     """Local expert `e`'s weight, [out, in]."""
     if projection.scales is None:
         return projection.weight[e].double()
+    if projection.format == "fp8":
+        _, out, n = projection.shape
+        return projection.weight[e].double() * spread_scales(spread_scales(projection.scales[e], 0, out), 1, n).double()
     return dequantize(projection.weight[e], projection.scales[e])
 
 

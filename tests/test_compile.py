@@ -31,19 +31,29 @@ def test_a_compile_error_shows_the_compilers_words():
         *(("bfloat16", "mxfp4", "swiglu_oai", load) for load in (1, 24, 48, 1024)),
         *(("bfloat16", "plain", "silu", load) for load in (1, 24, 48, 1024)),
         ("float16", "mxfp4", "gelu", 1),
+        ("bfloat16", "fp8-block", "silu", 1024),
+        ("float16", "fp8-channel", "silu", 1),
         ("float32", "mxfp4", "silu", 1),
         ("float32", "plain", "gelu", 1),
     ],
 )
 def test_the_layer_compiles_fits_and_uses_tensor_cores(dtype, weight_format, activation, load):
-    p = build(Case(4, 128, 128, 4, 2, dtype, weight_format, activation, bias=True, ranks=(64, 64)))
+    p = build(Case(4, 256, 256, 4, 2, dtype, weight_format, activation, bias=True, ranks=(64, 64)))
     with compiling_for_hopper() as kernels:
-        optimized.MoELayer(p)(p, gpu_tiling(p.x.dtype, weight_format == "mxfp4", load, p.slots, p.rank))
+        optimized.MoELayer(p)(p, gpu_tiling(p.x.dtype, p.gate.format, load, p.slots, p.rank))
     assert {kernel.name for kernel in kernels} == {"align_kernel", "shrink_kernel", "project_kernel", "combine_kernel"}
     assert max(kernel.metadata.shared for kernel in kernels) <= H100_SHARED_BYTES
     for kernel in kernels:
         if kernel.name == "project_kernel":
             assert ("wgmma.mma_async" in kernel.asm["ptx"]) == (dtype != "float32")
+
+
+@pytest.mark.parametrize("weight_format", ["fp8-tensor", "fp8-block"])
+def test_fp8_activations_use_the_fp8_tensor_cores(weight_format):
+    p = build(Case(4, 256, 256, 4, 2, weight_format=weight_format, ranks=(16,), fp8_activations=True))
+    with compiling_for_hopper() as kernels:
+        optimized.MoELayer(p)(p, gpu_tiling(p.x.dtype, "fp8", 64, p.slots, p.rank))
+    assert sum("f32.e4m3.e4m3" in kernel.asm["ptx"] for kernel in kernels) == 2
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "deepseek-v3"])

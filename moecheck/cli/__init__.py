@@ -9,10 +9,11 @@ from moecheck.cli.bench import bench
 from moecheck.cli.check import check, replay
 from moecheck.cli.display import complain
 from moecheck.cli.doctor import doctor
+from moecheck.cli.faults import faults
 from moecheck.core.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, replay, bench, doctor):
+for command in (check, replay, faults, bench, doctor):
     app.command()(command)
 
 

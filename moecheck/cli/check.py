@@ -48,6 +48,9 @@ def check(
     top_k: Annotated[int | None, pin("k")] = None,
     weight_format: Annotated[str | None, pin(", ".join(WEIGHT_FORMATS))] = None,
     activation: Annotated[str | None, pin(", ".join(ACTIVATIONS))] = None,
+    fp8_activations: Annotated[
+        bool, Option("--fp8-activations", help="With FP8 weights.", rich_help_panel=options.PINS)
+    ] = False,
     seed: Annotated[int, pin("Of the generated values. Default: 0.")] = 0,
     device: Device = "auto",
     out: Out = None,
@@ -66,6 +69,7 @@ def check(
         "weight_format": weight_format,
         "activation": activation,
         "seed": seed,
+        "fp8_activations": fp8_activations or None,
     }
     given = {name: value for name, value in fields.items() if value is not None}
     pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given)

@@ -7,11 +7,11 @@ from typer import Option
 
 from moecheck.core.errors import InputError
 
-_PINS = "Pin a part of every case"
+PINS = "Pin a part of every case"
 
 
 def pin(text: str) -> object:
-    return Option(help=text, rich_help_panel=_PINS, show_default=False)
+    return Option(help=text, rich_help_panel=PINS, show_default=False)
 
 
 TargetName = Annotated[str, Option(help="file.py:function, package.module:function, or a registered name.")]

@@ -12,9 +12,15 @@ FORMAT_VERSION = 1
 MAX_SLOTS = 32
 MAX_RANK = 256
 MXFP4_BLOCK = 32
+FP8_BLOCK = 128
+MAX_EXACT_TOP_K = 10
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-WEIGHT_FORMATS = ("plain", "mxfp4")
+FP8_FORMATS = ("fp8-tensor", "fp8-channel", "fp8-block")
+WEIGHT_FORMATS = ("plain", "mxfp4", *FP8_FORMATS)
+INDEX_LAYOUTS = ("int32", "int64", "strided")
+_PLAIN_ONLY_VALUES = ("constant", "positive", "cancelling")
+VALUES = ("unit", "outliers", "loud_token", "faint", *_PLAIN_ONLY_VALUES, "exact")
 ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
 
 _RANGES = {
@@ -32,7 +38,8 @@ _CHOICES: dict[str, Collection[str]] = {
     "activation": ACTIVATIONS,
     "assignment": ("mixed", "single"),
     "routing": ("uniform", "skewed"),
-    "values": ("unit", "outliers"),
+    "values": VALUES,
+    "indices": INDEX_LAYOUTS,
 }
 
 
@@ -73,6 +80,9 @@ class Case:
     tp_rank: int = 0
     seed: int = 0
     source: Source | None = None
+    fp8_activations: bool = False
+    indices: str = "int32"
+    relations: bool = False
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -81,8 +91,9 @@ class Case:
             value = getattr(self, name)
             if not isinstance(value, str) or value not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r:.60}")
-        if not isinstance(self.bias, bool):
-            raise InputError(f"bias must be true or false; got {self.bias!r:.60}")
+        for name in ("bias", "fp8_activations", "relations"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false; got {getattr(self, name)!r:.60}")
         if not isinstance(self.source, Source | None):
             raise InputError("source must be an object with model, layer and prompt")
         _require_int("tp_rank", self.tp_rank, 0, self.tp_size - 1)
@@ -91,6 +102,7 @@ class Case:
         if self.local_experts is not None:
             self._freeze_list("local_experts", 0, self.experts - 1, distinct=True)
         self._check_sizes_agree()
+        self._check_kinds_agree()
 
     def _freeze_list(self, name: str, low: int, high: int, distinct: bool) -> None:
         values = getattr(self, name)
@@ -114,6 +126,27 @@ class Case:
             raise InputError(
                 f"mxfp4 needs hidden ({self.hidden}) and each rank's intermediate ({shard}) "
                 f"to be multiples of {MXFP4_BLOCK}"
+            )
+
+        if self.weight_format == "fp8-block" and self.tp_size > 1 and shard % FP8_BLOCK:
+            raise InputError(f"fp8-block needs each rank's intermediate ({shard}) to be a multiple of {FP8_BLOCK}")
+
+    def _check_kinds_agree(self) -> None:
+        if self.fp8_activations and self.weight_format not in FP8_FORMATS:
+            raise InputError(f"fp8_activations needs FP8 weights; weight_format is {self.weight_format}")
+        if self.values in _PLAIN_ONLY_VALUES and self.weight_format != "plain":
+            raise InputError(f"values {self.values!r} needs plain weights; weight_format is {self.weight_format}")
+        if self.values in (*_PLAIN_ONLY_VALUES, "exact") and self.source is not None:
+            raise InputError(f"values {self.values!r} sets the weights, so it cannot go with a source")
+        if self.values == "exact" and (
+            self.ranks
+            or self.bias
+            or self.top_k > MAX_EXACT_TOP_K
+            or self.activation == "swiglu_oai"
+            or self.weight_format == "mxfp4"
+        ):
+            raise InputError(
+                f"values 'exact' allows no adapters, bias, mxfp4, swiglu_oai or top_k over {MAX_EXACT_TOP_K}"
             )
 
     @property
@@ -156,7 +189,8 @@ class Case:
 
     def __str__(self) -> str:
         parts = [
-            f"{DTYPES[self.dtype]} {self.weight_format} {self.activation}{' bias' * self.bias}",
+            f"{DTYPES[self.dtype]} {self.weight_format}{'+act' * self.fp8_activations} {self.activation}"
+            + " bias" * self.bias,
             f"T={self.tokens} E={self.experts} k={self.top_k} H={self.hidden} I={self.intermediate}",
         ]
         if self.source:
@@ -170,7 +204,8 @@ class Case:
             parts.append(f"{len(self.local_experts)} local{first}")
         if self.tp_size > 1:
             parts.append(f"tp {self.tp_rank}/{self.tp_size}")
-        return "  ".join(parts)
+        parts += [name for name in (self.values, self.indices) if name not in ("unit", "int32")]
+        return "  ".join(parts + ["+relations"] * self.relations)
 
 
 def parse_json(text: str | bytes, what: str) -> Any:

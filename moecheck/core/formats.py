@@ -1,11 +1,14 @@
-"""Number formats: the activation dtypes and MXFP4."""
+"""Number formats: the activation dtypes, MXFP4 and FP8."""
 
 import torch
 from torch import Tensor
 
-from moecheck.core.case import DTYPES, MXFP4_BLOCK
+from moecheck.core.case import DTYPES, FP8_BLOCK, MXFP4_BLOCK
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -24,3 +27,16 @@ def decode_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=packed.device)
     values = table[mxfp4_codes(packed).int()].unflatten(-1, (-1, MXFP4_BLOCK))
     return (values * scales.view(torch.float8_e8m0fnu).float()[..., None]).flatten(-2)
+
+
+def fp8_scale_shape(weight_format: str, out: int, inputs: int) -> tuple[int, int]:
+    """The shape of one expert's scales."""
+    blocks = (-(-out // FP8_BLOCK), -(-inputs // FP8_BLOCK))
+    return {"fp8-tensor": (1, 1), "fp8-channel": (out, 1), "fp8-block": blocks}[weight_format]
+
+
+def spread_scales(scales: Tensor, dim: int, size: int) -> Tensor:
+    """FP8 scales with one entry for each of the `size` weights along `dim`."""
+    if scales.shape[dim] == size:
+        return scales
+    return scales.repeat_interleave(size if scales.shape[dim] == 1 else FP8_BLOCK, dim).narrow(dim, 0, size)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import MXFP4_BLOCK, Case
+from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK, Case
 from moecheck.core.counter import Stream
 from moecheck.core.errors import InputError
-from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.families import exact_probe, reshaped
+from moecheck.core.formats import FP8, TORCH_DTYPES, fp8_scale_shape
 from moecheck.core.parallel import expert_map, tensor_shard
 from moecheck.core.problem import Problem, Projection
 
@@ -28,7 +29,10 @@ def generate(case: Case, device: torch.device | str = "cpu") -> Problem:
         raise InputError("this case takes its weights from a checkpoint: use moecheck.build(case)")
     device = torch.device(device)
     base = {name: _base_projection(case, name, device) for name in ("gate", "up", "down")}
-    return assemble(case, base, Activation(case.activation), inputs(case, device))
+    tokens = inputs(case, device)
+    if case.values == "exact":
+        base, tokens = exact_probe(case, base, tokens)
+    return assemble(case, base, Activation(case.activation), tokens)
 
 
 def assemble(
@@ -49,8 +53,18 @@ def assemble(
         token_slot=_token_slots(case, x.device),
         slot_enabled=torch.tensor(enabled, dtype=torch.bool, device=x.device),
         expert_map=None if case.local_experts is None else expert_map(case.experts, case.local_experts, x.device),
+        fp8_activations=case.fp8_activations,
     )
-    return tensor_shard(whole, case.tp_rank, case.tp_size)
+    return _laid_out(tensor_shard(reshaped(whole, case.values), case.tp_rank, case.tp_size), case.indices)
+
+
+def _laid_out(p: Problem, indices: str) -> Problem:
+    if indices == "int64":
+        return replace(p, topk_ids=p.topk_ids.long(), token_slot=p.token_slot.long())
+    if indices == "strided":  # the first k columns of wider tensors, whose other columns hold other tokens' values
+        ids, weights = (torch.cat([t, t.roll(1, 0)], 1)[:, : p.top_k] for t in (p.topk_ids, p.topk_weights))
+        return replace(p, topk_ids=ids, topk_weights=weights)
+    return p
 
 
 def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,6 +72,10 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     x = Stream(case.seed, "x", device).bell(case.tokens, case.hidden, std=1.0, dtype=torch.float32)
     if case.values == "outliers":  # as in real models, a few channels are 16 times the rest
         x *= torch.where(torch.arange(case.hidden, device=device) % 64 == 3, 8.0, 0.5)
+    elif case.values == "loud_token":  # as in real models too, the first token is 6,000 times the rest
+        x[:1] *= 6000
+    elif case.values == "faint":  # puts the activation's result among float16's subnormals
+        x *= 2.0**-7
 
     scores = Stream(case.seed, "scores", device).words(case.tokens, case.experts)
     if case.routing == "skewed":  # every eighth expert draws three times and keeps its best
@@ -98,6 +116,14 @@ def _base_projection(case: Case, name: str, device: torch.device) -> Projection:
             (experts, out, n // MXFP4_BLOCK), torch.uint8, lambda words: words % 3 + (124 + exponent)
         )
         scales[:, loud] += _LOUD_EXPONENT
+    elif case.weight_format in FP8_FORMATS:
+        weight = stream.bell(experts, out, n, std=16.0, dtype=FP8)
+        weight[:, loud] = (weight[:, loud].float() * 2**_LOUD_EXPONENT).to(FP8)
+        scales = Stream(case.seed, f"{name}.scales", device).fill(  # from ½ to 1½ of what gives unit scale
+            (experts, *fp8_scale_shape(case.weight_format, out, n)),
+            torch.float32,
+            lambda words: ((words >> 9) + 2**22).float() * 2.0 ** (exponent - 4 - 23),
+        )
     else:
         weight, scales = stream.bell(experts, out, n, std=2.0**exponent, dtype=dtype), None
         weight[:, loud] *= 2**_LOUD_EXPONENT

@@ -27,12 +27,15 @@ def tensor_shard(p: Problem, rank: int, size: int) -> Problem:
     def cut_if_any(tensor: Tensor | None, dim: int) -> Tensor | None:
         return None if tensor is None else cut(tensor, dim)
 
+    def cut_scales(scales: Tensor | None, dim: int) -> Tensor | None:
+        return scales if scales is None or scales.shape[dim] == 1 else cut(scales, dim)
+
     def outputs(q: Projection) -> Projection:
-        scales, bias, lora_b = cut_if_any(q.scales, 1), cut_if_any(q.bias, 1), cut_if_any(q.lora_b, 2)
+        scales, bias, lora_b = cut_scales(q.scales, 1), cut_if_any(q.bias, 1), cut_if_any(q.lora_b, 2)
         return Projection(cut(q.weight, 1), scales, bias, q.lora_a, lora_b)
 
     def inputs(q: Projection) -> Projection:
-        scales, bias, lora_a = cut_if_any(q.scales, 2), q.bias if rank == 0 else None, cut_if_any(q.lora_a, 3)
+        scales, bias, lora_a = cut_scales(q.scales, 2), q.bias if rank == 0 else None, cut_if_any(q.lora_a, 3)
         return Projection(cut(q.weight, 2), scales, bias, lora_a, q.lora_b)
 
     return replace(p, gate=outputs(p.gate), up=outputs(p.up), down=inputs(p.down))

@@ -34,6 +34,7 @@ class Precision:
     rounds: Collection[str] = frozenset(USUAL_PLACES)
     intermediates: str | None = None  # the dtype that those places round to; None for the dtype of `x`
     tf32: bool = False  # float32 operands go through tensor cores
+    fp8_span: int = 128  # how many FP8 products are summed on the tensor cores before float32 takes over
 
     def __post_init__(self) -> None:
         known = USUAL_PLACES | UNUSUAL_PLACES
@@ -41,4 +42,6 @@ class Precision:
             raise InputError(f"rounds must be a set of places among {', '.join(known)}; got {self.rounds!r}")
         if self.intermediates is not None and self.intermediates not in DTYPES:
             raise InputError(f"intermediates must be None or one of {', '.join(DTYPES)}; got {self.intermediates!r}")
+        if self.fp8_span < 1:
+            raise InputError(f"fp8_span must be at least 1; got {self.fp8_span}")
         object.__setattr__(self, "rounds", frozenset(self.rounds))

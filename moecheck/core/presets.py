@@ -32,7 +32,7 @@ class Preset:
         return Case(tokens=tokens, **(shape | changes))
 
 
-_ROUTED_ONLY = "the shared expert, and FP8 storage (weights take the dtype of the activations)"
+_ROUTED_ONLY = "the shared expert"
 
 PRESETS = {
     "gpt-oss-20b": Preset(32, 2880, 2880, Router(4), "mxfp4", "swiglu_oai", bias=True),
@@ -41,9 +41,9 @@ PRESETS = {
     "qwen3-30b-a3b": Preset(128, 2048, 768, Router(8)),
     "olmoe-1b-7b": Preset(64, 2048, 1024, Router(8, renormalize=False)),
     "deepseek-v3": Preset(
-        256, 7168, 2048, Router(8, "sigmoid", scale=2.5, groups=8, top_groups=4), left_out=_ROUTED_ONLY
+        256, 7168, 2048, Router(8, "sigmoid", scale=2.5, groups=8, top_groups=4), "fp8-block", left_out=_ROUTED_ONLY
     ),
-    "kimi-k2": Preset(384, 7168, 2048, Router(8, "sigmoid", scale=2.827), left_out=_ROUTED_ONLY),
+    "kimi-k2": Preset(384, 7168, 2048, Router(8, "sigmoid", scale=2.827), "fp8-block", left_out=_ROUTED_ONLY),
     "granite-3.1-1b-a400m": Preset(32, 1024, 512, Router(8)),
 }
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import MXFP4_BLOCK
+from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK
 from moecheck.core.errors import InputError
-from moecheck.core.formats import TORCH_DTYPES, decode_mxfp4
+from moecheck.core.formats import FP8, TORCH_DTYPES, decode_mxfp4, fp8_scale_shape, spread_scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,9 @@ class Projection:
     """`v·Wᵀ + bias + (v·Aᵀ)·Bᵀ` for each local expert. The adapter's scale is folded into B."""
 
     weight: Tensor  # [E_local, out, in]; for MXFP4 uint8 [E_local, out, in/2]
-    scales: Tensor | None = None  # for MXFP4 uint8 [E_local, out, in/32]
+    # For MXFP4 uint8 [E_local, out, in/32]. For FP8 float32 [E_local, 1, 1], [E_local, out, 1] or, by block,
+    # [E_local, ⌈out/128⌉, ⌈in/128⌉].
+    scales: Tensor | None = None
     bias: Tensor | None = None  # [E_local, out]
     lora_a: Tensor | None = None  # [L, E_local, R, in], zero past a slot's rank
     lora_b: Tensor | None = None  # [L, E_local, out, R]
@@ -29,7 +31,11 @@ class Projection:
     def __post_init__(self) -> None:
         _expect("weight", self.weight, ("E_local", "out", "in"))
         E, out, n = self.shape
-        if self.scales is not None:
+        if self.weight.dtype == FP8:
+            shapes = [(E, *fp8_scale_shape(name, out, n)) for name in FP8_FORMATS]
+            if self.scales is None or self.scales.dtype != torch.float32 or self.scales.shape not in shapes:
+                raise InputError(f"FP8 weights need float32 scales of shape {' or '.join(map(str, shapes))}")
+        elif self.scales is not None:
             if n % MXFP4_BLOCK or {self.weight.dtype, self.scales.dtype} != {torch.uint8}:
                 raise InputError(f"MXFP4 needs uint8 weight and scales, in blocks of {MXFP4_BLOCK} inputs")
             _expect("scales", self.scales, (E, out, n // MXFP4_BLOCK))
@@ -45,22 +51,25 @@ class Projection:
 
     @property
     def format(self) -> str:
-        return "plain" if self.scales is None else "mxfp4"
+        return "plain" if self.scales is None else "fp8" if self.weight.dtype == FP8 else "mxfp4"
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """`(E_local, out, in)`, whatever the storage."""
         E, out, stored = self.weight.shape
-        return E, out, stored if self.scales is None else 2 * stored
+        return E, out, 2 * stored if self.format == "mxfp4" else stored
 
     @property
     def rank(self) -> int:
         return 0 if self.lora_a is None else self.lora_a.shape[2]
 
-    def dense(self, e: int | Tensor) -> Tensor:
+    def dense(self, e: int | slice | Tensor) -> Tensor:
         """Local expert `e`'s weight as float32 [out, in]."""
         if self.scales is None:
             return self.weight[e].to(torch.float32, copy=True)
+        if self.format == "fp8":
+            _, out, n = self.shape
+            return self.weight[e].float() * spread_scales(spread_scales(self.scales[e], -2, out), -1, n)
         return decode_mxfp4(self.weight[e], self.scales[e])
 
     def without_adapters(self) -> "Projection":
@@ -81,6 +90,9 @@ class Problem:
     token_slot: Tensor  # [T] int32, −1 for no adapter
     slot_enabled: Tensor  # [L] bool; tokens of a disabled slot get the base model
     expert_map: Tensor | None = None  # [E] int32: local index, or −1 where another rank owns the expert
+    # The inputs of the base matmuls are rounded to FP8, scaled so that the largest is 448: of each 128 where the
+    # weight has a scale for each 128 inputs, else of the row. Adapters get them unrounded.
+    fp8_activations: bool = False
 
     def __post_init__(self) -> None:
         E, I, H = self.gate.shape
@@ -99,6 +111,8 @@ class Problem:
                 f"got {self.up.shape} and {self.down.shape}"
             )
         for name, projection in self.projections.items():
+            if self.fp8_activations and projection.format != "fp8":
+                raise InputError(f"fp8_activations needs FP8 weights, but {name} is {projection.format}")
             if projection.lora_a is not None:
                 _expect(f"{name}.lora_a", projection.lora_a, (self.slots, E, "R", "in"))
 

@@ -6,17 +6,17 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from moecheck.core.case import ACTIVATIONS, DTYPES, WEIGHT_FORMATS, Case
+from moecheck.core.case import ACTIVATIONS, DTYPES, Case
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 
 
 @dataclass(frozen=True)
 class Supports:
-    """A target's limits. A case outside them is skipped before its tensors are built."""
+    """A target's limits. A case outside them is skipped. The defaults are what a plain function gets."""
 
     dtypes: tuple[str, ...] = tuple(DTYPES)
-    weight_formats: tuple[str, ...] = WEIGHT_FORMATS
+    weight_formats: tuple[str, ...] = ("plain", "mxfp4")
     activations: tuple[str, ...] = ACTIVATIONS
     bias: bool = True
     expert_map: bool = True
@@ -25,6 +25,9 @@ class Supports:
     max_experts: int | None = None
     max_slots: int | None = None
     max_rank: int | None = None
+    fp8_activations: bool = False
+    indices: tuple[str, ...] = ("int32",)  # also "int64" and "strided"
+    cuda_graphs: bool = False  # a call can be captured, and a replay sees `set_adapters`
 
     def refusal(self, case: Case) -> str | None:
         """Why the target does not take `case`, or None if it does."""
@@ -35,6 +38,10 @@ class Supports:
         ):
             if value not in allowed:
                 return f"{value} is not supported"
+        if case.indices not in self.indices:
+            return f"{case.indices} indices are not supported"
+        if case.fp8_activations and not self.fp8_activations:
+            return "FP8 activations are not supported"
         if case.bias and not self.bias:
             return "biases are not supported"
         if case.local_experts is not None and not self.expert_map:
@@ -56,6 +63,8 @@ class Supports:
 
 
 class Layer(Protocol):
+    """For diagnosis it may also have `intermediates(p)`, giving any of gate, up, hidden and down as [T, k, width]."""
+
     def __call__(self, p: Problem) -> Tensor:
         """The output for the tokens, routing and slots of `p`, with the weights that the layer holds."""
 

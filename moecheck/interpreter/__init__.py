@@ -1,4 +1,4 @@
-"""Triton on a CPU, with true bfloat16 and FP8.
+"""Triton on a CPU, with true bfloat16 and FP8, and a bounds check on every access.
 
 After `enable()`, any Triton kernel that is launched on CPU tensors runs in Triton's own interpreter, whether or
 not `TRITON_INTERPRET` was set when it was defined. Launches on GPU tensors compile as before.
@@ -8,11 +8,9 @@ import functools
 
 import triton
 
-__all__ = ["UnsoundInterpreter", "enable"]
+from moecheck.interpreter.errors import OutOfBounds, UnsoundInterpreter
 
-
-class UnsoundInterpreter(RuntimeError):
-    """The installed Triton's interpreter cannot be made to compute like a GPU."""
+__all__ = ["OutOfBounds", "UnsoundInterpreter", "enable"]
 
 
 def enable() -> None:
@@ -27,9 +25,10 @@ def enable() -> None:
 @functools.cache
 def _install_and_test() -> str | None:
     try:
-        from moecheck.interpreter import arithmetic, dispatch, selftest
+        from moecheck.interpreter import arithmetic, bounds, dispatch, selftest
 
         arithmetic.install()
+        bounds.install()
         dispatch.install()
         return selftest.first_fault()
     except Exception as error:  # the corrections reach into Triton's internals, which any release may move

@@ -14,9 +14,11 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter as stock
+from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
 from moecheck.interpreter.arithmetic import wrap
+from moecheck.interpreter.errors import OutOfBounds
 
 # Triton patches the language modules that a function's globals can see. This one sees both.
 _SEES_THE_LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
@@ -52,7 +54,12 @@ def _device_types(arguments: Iterable[Any]) -> Iterator[str]:
 def _execute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # A GPU makes infinities and NaNs in silence, mostly in lanes that a mask then drops.
     with _interpreted_language(), np.errstate(all="ignore"):
-        return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        except InterpreterError as error:
+            if isinstance(error.__cause__, OutOfBounds):
+                raise error.__cause__ from None
+            raise
 
 
 @contextmanager

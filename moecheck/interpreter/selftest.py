@@ -1,8 +1,12 @@
 """A quick comparison of the corrected interpreter with torch, run before any kernel is trusted to it."""
 
+import contextlib
+
 import torch
 import triton
 import triton.language as tl
+
+from moecheck.interpreter.errors import OutOfBounds
 
 _SIDE = 16
 
@@ -34,6 +38,11 @@ def first_fault() -> str | None:
     fp8 = torch.empty_like(wide, dtype=torch.float8_e4m3fn)
     fp32 = torch.empty_like(wide)
     _probe[(1,)](wide, narrow, bf16, fp8, fp32, 2)
+
+    with contextlib.suppress(OutOfBounds):
+        short = torch.empty(0, device="cpu").set_(wide.untyped_storage()[: wide.nbytes - 4])  # safe to overrun
+        _probe[(1,)](short, narrow, bf16.clone(), fp8.clone(), fp32.clone(), 0)
+        return "a load past the end of a tensor went unnoticed"
 
     a, b = wide.bfloat16(), narrow
     results = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import MAX_SLOTS, MXFP4_BLOCK, Case
+from moecheck.core.case import FP8_BLOCK, FP8_FORMATS, MAX_SLOTS, MXFP4_BLOCK, Case
 from moecheck.core.errors import InputError
 from moecheck.core.presets import find_preset
 from moecheck.runs.standard import STANDARD_CASES
@@ -33,7 +33,7 @@ class Pins:
         if (self.ep or 1) * (self.tp or 1) > _MAX_RANKS_OF_A_SPLIT:
             raise InputError(f"--ep times --tp must be at most {_MAX_RANKS_OF_A_SPLIT}")
         # Each value is tried by itself on a roomy case, so that an impossible one is refused before any work.
-        roomy = Case(1, 32, 32, 2**16, 1, ranks=(1 if self.rank is None else self.rank,))
+        roomy = Case(1, 32, 32, 2**16, 1, weight_format="fp8-tensor", ranks=(1 if self.rank is None else self.rank,))
         values: list[tuple[str, Any]] = [*self.fields.items(), *(("tokens", tokens) for tokens in self.tokens)]
         for name, value in values:
             replace(roomy, **{name: value})
@@ -86,21 +86,32 @@ def _from_checkpoint(model: str, layers: tuple[int, ...], prompt: str | None, to
 def _fitted(case: Case, pins: Pins) -> Case:
     """A standard case with the pinned fields, and with its other fields moved as far as the pins require."""
     values = {name: getattr(case, name) for name in ("hidden", "intermediate", "experts", "top_k", "weight_format")}
+    if pins.fields.get("fp8_activations") and case.weight_format not in FP8_FORMATS:
+        values["weight_format"] = "fp8-channel"
     values |= pins.fields
+    if case.values == "exact" and (pins.slots or {"activation", "top_k", "weight_format"} & set(pins.fields)):
+        values["values"] = "unit"  # a probe is exact only as it was made
     if "top_k" not in pins.fields:
         values["top_k"] = min(values["top_k"], values["experts"])
     elif "experts" not in pins.fields:
         values["experts"] = max(values["top_k"], values["experts"])
     tp = pins.tp or (1 if "intermediate" in pins.fields else case.tp_size)
     sizes = {"hidden": 1, "intermediate": tp}
-    if values["weight_format"] == "mxfp4" and "weight_format" not in pins.fields:
-        if any(pins.fields.get(name, 0) % (parts * MXFP4_BLOCK) for name, parts in sizes.items()):
+    if "weight_format" not in pins.fields:
+        if any(pins.fields.get(name, 0) % (parts * _block(case.weight_format, parts)) for name, parts in sizes.items()):
             values["weight_format"] = "plain"
     for name, parts in sizes.items():
         if name not in pins.fields:
-            values[name] += -values[name] % (parts * (MXFP4_BLOCK if values["weight_format"] == "mxfp4" else 1))
+            values[name] += -values[name] % (parts * _block(values["weight_format"], parts))
+    if values["weight_format"] not in FP8_FORMATS:
+        values["fp8_activations"] = False
     local = case.local_experts and tuple(e for e in case.local_experts if e < values["experts"])
     return replace(case, **values, local_experts=local, tp_size=tp, tp_rank=min(case.tp_rank, tp - 1))
+
+
+def _block(weight_format: str, parts: int) -> int:
+    """What each of `parts` slices of a size must be a multiple of."""
+    return MXFP4_BLOCK if weight_format == "mxfp4" else FP8_BLOCK if weight_format == "fp8-block" and parts > 1 else 1
 
 
 def _pinned(case: Case, pins: Pins) -> Iterator[Case]:

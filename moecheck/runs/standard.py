@@ -5,13 +5,13 @@ from moecheck.core.case import Case
 # Positional fields: tokens, hidden, intermediate, experts, top_k.
 STANDARD_CASES = (
     # The plainest layer, then decoding with one adapter.
-    Case(16, 128, 128, 8, 2),
-    Case(1, 256, 128, 8, 4, ranks=(16,)),
+    Case(16, 128, 128, 8, 2, relations=True),
+    Case(1, 256, 128, 8, 4, ranks=(16,), relations=True),
     # Every slot beside base tokens, with mixed ranks and a disabled slot.
-    Case(33, 128, 192, 4, 2, ranks=(8, 16, 1, 32), disabled=(1,), routing="skewed"),
+    Case(33, 128, 192, 4, 2, ranks=(8, 16, 1, 32), disabled=(1,), routing="skewed", relations=True),
     # gpt-oss in small: MXFP4 with a K that is no multiple of 128, biases and the clamp.
     Case(19, 160, 288, 6, 4, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(4, 64)),
-    Case(17, 96, 64, 4, 2, "float16", "mxfp4", "swiglu_oai", bias=True, ranks=(16, 16)),
+    Case(17, 96, 64, 4, 2, "float16", "mxfp4", "swiglu_oai", bias=True, ranks=(16, 16), relations=True),
     Case(9, 64, 96, 4, 2, "float32", "mxfp4", bias=True, ranks=(8,)),
     # The finer dtypes show small errors; prime sizes leave a tail in every tile.
     Case(23, 131, 67, 5, 3, "float16", activation="gelu", bias=True, ranks=(3, 17)),
@@ -29,10 +29,21 @@ STANDARD_CASES = (
     Case(64, 512, 512, 4, 2, ranks=(16,), assignment="single"),
     Case(20, 256, 64, 12, 8, ranks=(8, 8), values="outliers", routing="skewed"),
     # Parts of a parallel layer: a later rank's experts, scattered ones, none; a slice of I.
-    Case(21, 64, 64, 8, 2, bias=True, ranks=(8, 4), local_experts=(4, 5, 6, 7)),
+    Case(21, 64, 64, 8, 2, bias=True, ranks=(8, 4), local_experts=(4, 5, 6, 7), relations=True),
     Case(14, 64, 32, 9, 3, weight_format="mxfp4", ranks=(16,), local_experts=(7, 1, 4)),
     Case(3, 32, 32, 4, 2, local_experts=()),
     Case(10, 64, 128, 4, 2, bias=True, ranks=(8,), tp_size=2, tp_rank=1),
+    # The edges of float16, and float32 where a long sum is all that rounds.
+    Case(12, 64, 64, 4, 2, "float16", ranks=(8,), values="faint"),
+    Case(8, 1024, 32, 2, 2, "float32", activation="gelu", ranks=(4,)),
+    # For targets that opt in: other index layouts, FP8, and an exact probe that visits every input channel.
+    Case(15, 64, 32, 6, 3, ranks=(4, 4, 4), indices="int64"),
+    Case(15, 64, 32, 6, 3, ranks=(4, 4), indices="strided"),
+    Case(9, 300, 260, 3, 2, weight_format="fp8-block", bias=True, ranks=(8,)),
+    Case(9, 80, 48, 3, 2, "float16", "fp8-channel", bias=True, ranks=(8,)),
+    Case(12, 272, 144, 3, 2, weight_format="fp8-block", ranks=(8,), fp8_activations=True),
+    Case(272, 272, 144, 2, 2, weight_format="fp8-block", values="exact", fp8_activations=True),
+    Case(80, 80, 48, 4, 3, weight_format="fp8-tensor", values="exact", fp8_activations=True),
     # No tokens.
     Case(0, 64, 64, 4, 2, ranks=(8,)),
 )

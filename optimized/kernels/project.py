@@ -28,7 +28,7 @@ def _weight_tile(
     if matrix.scales is None:
         depth = start + tl.arange(0, DEPTH)
         at = (expert * N + outputs)[:, None] * K + depth[None, :]
-        tile = tl.load(matrix.weight + at, (outputs < N)[:, None] & (depth < K)[None, :], 0.0)
+        tile = tl.load(matrix.weight + at, (outputs < N)[:, None] & (depth < K)[None, :], 0.0).to(DTYPE)
     else:
         tl.static_assert(DEPTH == 128)
         first = (expert * tl.cdiv(K, 128) + start // 128) * N
@@ -36,6 +36,30 @@ def _weight_tile(
         words = tl.load(matrix.weight + first * 16 + at, (outputs < N)[:, None], 0)
         tile = decode_tile(words, tl.load(matrix.scales + first + outputs, outputs < N, 0), DTYPE, PTX)
     return tile
+
+
+@triton.jit
+def _accumulate(
+    acc: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
+    block_scales: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    row_scales: tl.tensor,
+    FP8_ROWS: tl.constexpr,
+) -> tl.tensor:
+    """FP8 steps are summed by themselves and then added, since their scales differ and their sums keep 13 bits."""
+    if block_scales is None and not FP8_ROWS:
+        acc = tl.dot(tile, rows, acc, input_precision="ieee")
+    else:
+        step = tl.dot(tile, rows, input_precision="ieee")
+        if block_scales is not None:
+            step *= tl.load(block_scales + at, inside, 0.0)[:, None]
+        if FP8_ROWS:
+            step *= row_scales[None, :]
+        acc += step
+    return acc
 
 
 @triton.jit
@@ -63,6 +87,7 @@ def _lowest_bit(word: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["P", "k", "E", "L"])
 def project_kernel(
     v: tl.tensor,  # [T, K] for gate and up; [P, K] for down, with P = T·k pairs
+    v_scales: tl.tensor,  # [rows of v, steps or 1] if v is FP8, else None
     first: tl.tuple,  # a packing.Matrix: gate, or down
     second: tl.tuple,  # up, or None
     out: tl.tensor,  # [P, N]
@@ -85,6 +110,7 @@ def project_kernel(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     RANKS: tl.constexpr,
+    GROUPED: tl.constexpr,  # whether v has a scale for each step, or one for the row
     PTX: tl.constexpr,
 ) -> None:
     # Neighbouring programs share a block of pairs, and the next few share its expert: both stay in L2.
@@ -98,17 +124,24 @@ def project_kernel(
     DTYPE: tl.constexpr = v.dtype.element_ty
     GATED: tl.constexpr = ACTIVATION is not None
 
-    v_rows = v + (pairs // k if GATED else pairs).to(tl.int64)[None, :] * K
+    FP8_ROWS: tl.constexpr = v_scales is not None
+    row = (pairs // k if GATED else pairs).to(tl.int64)
+    v_rows = v + row[None, :] * K
     acc = tl.zeros((OUTPUTS, PAIRS), tl.float32)
     up = tl.zeros((OUTPUTS, PAIRS), tl.float32)
+    steps = tl.cdiv(K, DEPTH)
     for start in range(0, K, DEPTH):
         depth = start + tl.arange(0, DEPTH)
         rows = tl.load(v_rows + depth[:, None], (pairs < P)[None, :] & (depth < K)[:, None], 0.0)
+        scales = 1.0
+        if FP8_ROWS:
+            scales = tl.load(v_scales + (row * steps + start // DEPTH if GROUPED else row), pairs < P, 0.0)
+        at = (expert * steps + start // DEPTH) * N + outputs
         tile = _weight_tile(first, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
-        acc = tl.dot(tile, rows, acc, input_precision="ieee")
+        acc = _accumulate(acc, tile, rows, first.block_scales, at, outputs < N, scales, FP8_ROWS)
         if GATED:
             tile = _weight_tile(second, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
-            up = tl.dot(tile, rows, up, input_precision="ieee")
+            up = _accumulate(up, tile, rows, second.block_scales, at, outputs < N, scales, FP8_ROWS)
     acc = _scale_and_bias(acc, first, expert * N + outputs, outputs < N)
     if GATED:
         up = _scale_and_bias(up, second, expert * N + outputs, outputs < N)
@@ -136,5 +169,5 @@ def project_kernel(
 
     if GATED:
         acc = activate(acc, up, alpha, limit, ACTIVATION)
-    at = pairs.to(tl.int64)[None, :] * N + outputs[:, None]
-    tl.store(out + at, acc, (pairs < P)[None, :] & (outputs < N)[:, None])
+    out_at = pairs.to(tl.int64)[None, :] * N + outputs[:, None]
+    tl.store(out + out_at, acc, (pairs < P)[None, :] & (outputs < N)[:, None])

@@ -1,0 +1,84 @@
+"""A `Problem` from tensors as vLLM's fused MoE takes them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.errors import InputError
+from moecheck.core.formats import FP8
+from moecheck.core.problem import Problem, Projection
+
+Factors = Tensor | Sequence[Tensor] | None
+
+
+def from_vllm(
+    hidden_states: Tensor,  # [T, H]
+    w13: Tensor,  # [E_local, 2I, H]; for MXFP4 uint8 [E_local, 2I, H/2], not swizzled
+    w2: Tensor,  # [E_local, H, I]
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str | Activation = "silu",
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    w13_lora_a: Factors = None,  # [L, E_local, R, H]: one for gate and one for up, or one for both
+    w13_lora_b: Factors = None,  # two of [L, E_local, I, R], or one of [L, E_local, 2I, R]
+    w2_lora_a: Factors = None,
+    w2_lora_b: Factors = None,
+    token_lora_mapping: Tensor | None = None,  # [T], −1 for none
+    adapter_enabled: Tensor | None = None,  # [L] or [L + 1]; by default all are
+    expert_map: Tensor | None = None,
+    fp8_activations: bool = False,
+    interleaved: bool | None = None,
+) -> Problem:
+    """The rows of `w13` are gate's and then up's, or `interleaved` with gate even: the default for `swigluoai`."""
+    if isinstance(activation, str):
+        activation = Activation("swiglu_oai" if activation == "swigluoai" else activation)
+    if interleaved is None:
+        interleaved = activation.name == "swiglu_oai"
+    if w13.ndim != 3 or w13.shape[1] % 2:
+        raise InputError(f"w13 must be [E, 2I, H]; got {list(w13.shape)}")
+
+    def halves(tensor: Tensor | None, dim: int) -> Sequence[Tensor | None]:
+        if tensor is None or tensor.shape[dim] == 1:  # one scale for both
+            return tensor, tensor
+        if tensor.shape[dim] % 2:
+            raise InputError(f"a tensor of shape {list(tensor.shape)} cannot be split between gate and up")
+        parts = tensor.unflatten(dim, (-1, 2)).unbind(dim + 1) if interleaved else tensor.chunk(2, dim)
+        return [part.contiguous() for part in parts]
+
+    a, b = _slices(w13_lora_a), _slices(w13_lora_b)
+    columns = (halves(w13, 1), halves(_scales(w13, w13_scale), 1), halves(w13_bias, 1))
+    factors = (a * 2 if len(a) == 1 else a, halves(b[0], 2) if len(b) == 1 else b)
+    gate, up = (Projection(*parts) for parts in zip(*columns, *factors, strict=True))  # type: ignore[arg-type]
+    down = Projection(w2, _scales(w2, w2_scale), w2_bias, _slices(w2_lora_a)[0], _slices(w2_lora_b)[0])
+
+    slots = next((len(q.lora_a) for q in (gate, down) if q.lora_a is not None), 0)
+    if slots and token_lora_mapping is None:
+        raise InputError("adapters need token_lora_mapping: each token's slot, or −1")
+    none = torch.full(topk_ids.shape[:1], -1, device=topk_ids.device)
+    return Problem(
+        *(hidden_states, topk_ids.int(), topk_weights.float(), gate, up, down, activation),
+        token_slot=(none if token_lora_mapping is None else token_lora_mapping).int(),
+        slot_enabled=none.new_ones(slots).bool() if adapter_enabled is None else adapter_enabled[:slots].bool(),
+        expert_map=None if expert_map is None else expert_map.int(),
+        fp8_activations=fp8_activations,
+    )
+
+
+def _slices(factors: Factors) -> list[Tensor | None]:
+    slices: list[Tensor | None] = [factors] if factors is None or isinstance(factors, Tensor) else list(factors)
+    if len(slices) not in (1, 2):
+        raise InputError(f"an adapter's factor comes in one or two slices; got {len(slices)}")
+    return slices
+
+
+def _scales(weight: Tensor, scales: Tensor | None) -> Tensor | None:
+    """FP8 scales for a whole tensor come as [E], or [E, 2] for gate and up."""
+    if scales is None or weight.dtype != FP8:
+        return scales
+    return scales.float().reshape(*scales.shape, *[1] * (3 - scales.ndim))
