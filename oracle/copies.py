@@ -18,7 +18,11 @@ class Arithmetic:
         self.copies, self.dtype = copies, dtype
 
     def round(self, place: str, value: Tensor, grid: str) -> Tensor:
-        """Places with the same `grid` name round onto the same values, as successive sums in one buffer do."""
+        """Places with the same `grid` name round onto the same values.
+
+        Where one value is rounded again, they must: in a kernel the second rounding is exact, while onto a grid
+        that is almost the same it would scale every element alike.
+        """
         return value
 
     def quantized(self, v: Tensor, q: Projection) -> Tensor:
@@ -54,15 +58,15 @@ def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
     early, late = how.split_weight(weight)
     hidden = how.round("hidden", _activate(p.activation, gate, up, how) * early, "hidden")
     out = _project(p, "down", pairs, hidden, early, how)
-    return pairs.by_token(how.round("weighted", out * late, "weighted").expand(-1, how.copies, -1))
+    return pairs.by_token(how.round("weighted", out * late, "down").expand(-1, how.copies, -1))
 
 
 def summed(terms: Tensor, how: Arithmetic) -> Tensor:
     """[T, k, copies, H] to the layer's outputs, [T, copies, H]."""
     total = terms[:, 0]
     for choice in range(1, terms.shape[1]):
-        total = how.round("partial_sum", total + terms[:, choice], "sum")
-    return how.round("output", total, "output")
+        total = how.round("partial_sum", total + terms[:, choice], "down")
+    return how.round("output", total, "down")
 
 
 def _project(p: Problem, name: str, pairs: Pairs, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:

@@ -44,8 +44,10 @@ def explain(
         return _plainest(fitting, panel)
     if coarser := _coarser_contract(evidence, contract):
         return "lower precision", f"No change of formula explains it, and it would pass if it declared {coarser}."
-    for _, _, explanation in _fitting(evidence, by_token(evidence)):
-        return explanation.cause, explanation.sentence
+    for left, _, explanation in _fitting(evidence, by_token(evidence)):
+        # With unknowns for each token, anything would shave a little off a marginal alarm.
+        if left < float(evidence.misfit(panel.truth).sum()) / 4:
+            return explanation.cause, explanation.sentence
     return "", "None of the explanations tried fits the error."
 
 

@@ -64,7 +64,8 @@ def first_departure(p: Problem, contract: Contract, shown: Mapping[str, Tensor],
     """Compare the intermediates [T, k, width] that a target shows with their own budgets, in the layer's order."""
     rows = torch.tensor(tokens[:_STAGE_TOKENS], device=p.x.device)
     part = p.select(rows)
-    pairs, right = Pairs.of(part), []
+    pairs = Pairs.of(part)
+    right: list[str] = []
     for name, (value, variance) in budget.stages(part, pairs, contract).items():
         if name not in shown or not value.numel():
             continue

@@ -48,15 +48,15 @@ class Panel:
         by_token = z @ z.mT
         columns = _column_blocks(z).permute(2, 1, 0, 3).flatten(2)
         grams = (by_token, torch.tensordot(sets.to(z.dtype), by_token, 1), columns @ columns.mT)
-        groups = all_tokens + len(grams[1]) + len(grams[2])
+        groups = (all_tokens, len(grams[1]), len(grams[2]))
         projections = _pooled((scaled.to(z.dtype) @ z.mT).double(), sets, shares)
         norms = _pooled(scaled.square().sum(2), sets, shares)
-        fits = all_tokens * scaled.shape[1] + norms[1].numel() + norms[2].numel()
+        fits = (all_tokens * scaled.shape[1], norms[1].numel(), norms[2].numel())
         return cls(
             *(truth, sigma, usable, known, scaled, sets, names, shares),
             element_limit(all_tokens * p.hidden),
-            tuple(group_limits(gram, groups) for gram in grams),
-            tuple(fit_limits(each, norm.sqrt(), fits) for each, norm in zip(projections, norms, strict=True)),
+            tuple(map(group_limits, grams, groups)),
+            tuple(map(fit_limits, projections, map(torch.sqrt, norms), fits)),
         )
 
     def z(self, output: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 FALSE_ALARM_RATE = 1e-6  # nominal, for one verdict
-_RATE = FALSE_ALARM_RATE / 3  # for each of elements, groups and fits
+_RATE = FALSE_ALARM_RATE / 7  # for elements, and for each of three kinds of group and three kinds of fit
 
 
 @dataclass(frozen=True)

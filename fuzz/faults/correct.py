@@ -68,7 +68,7 @@ class WeightFirst(Model):
 
 
 class Truncating(Fused):
-    """Accumulates as Hopper's tensor cores do: 16 products a step, each cut to 25 bits of the largest, never rounded."""
+    """Accumulates as Hopper's tensor cores do: 16 products a step, each cut to 25 bits of the largest."""
 
     def matmul(self, v: Tensor, w: Tensor) -> Tensor:
         total = w.new_zeros(*w.shape[:2], 1, dtype=torch.float64)

@@ -11,7 +11,7 @@ from moecheck.core.target import Supports
 from moecheck.fuzz.faults.catalog import planted
 from moecheck.fuzz.faults.correct import Atomics
 from moecheck.fuzz.faults.model import Batch, Model
-from moecheck.optimized import MoELayer
+from moecheck.optimized import TARGET, MoELayer
 
 
 @planted("slots", "42008", "stale state")
@@ -40,7 +40,7 @@ class StaleDownAdapter(Model):
 class GraphKeepsOldAdapters:
     """New adapters go into new buffers, so a captured graph still reads the old."""
 
-    supports, twin = Supports(cuda_graphs=True), MoELayer
+    supports, rounds, twin = Supports(cuda_graphs=True), TARGET.precision.rounds, MoELayer
 
     def __init__(self, p: Problem) -> None:
         self.layers = [MoELayer(p)]
@@ -161,7 +161,7 @@ class OneScaleForTwoBlocks(Model):
 class AtomicsVary(Atomics):
     """Promises equal bits, but the order of its 16-bit additions changes from call to call."""
 
-    calls = 0
+    calls, twin = 0, Atomics
 
     def combine(self, weighted: Tensor, batch: Batch) -> Tensor:
         self.calls += 1
@@ -177,7 +177,7 @@ class GateAndUpSwapped(Model):
 
 
 @planted("arithmetic", "", "lower precision")
-class AccumulatesIn16Bits(Model):
+class HalfAccumulator(Model):
     """The accumulator has the dtype of `x`, and is rounded after every 16 products."""
 
     def matmul(self, v: Tensor, w: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class TritonLayer:
     """Laid out as vLLM's: a base matmul, then a LoRA kernel with one list for each slot in the batch."""
 
     supports = Supports(indices=INDEX_LAYOUTS)
+    rounds = frozenset({"product", "bias", "shrink", "gate_up", "hidden", "down"})
     fault = ""
     twin: type
 

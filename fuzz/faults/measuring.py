@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ from moecheck.fuzz.result import Result
 from moecheck.fuzz.trial import try_case
 from moecheck.oracle import expect
 
-ORACLE = "moecheck"
+ORACLE = "moecheck"  # with the default contract
+DECLARED = "with contract"  # with the contract that the kernel would declare
 Judge = str | tuple[str, str]  # the oracle, or a rule with its baseline
 BASELINES = ("float64", "float32", "eager")
 # The interpreter is a hundred times slower than the model, so Triton faults meet one random case in this many.
@@ -78,24 +80,27 @@ def on_random_case(seed: int, names: tuple[str, ...], device: str) -> list[Sight
     """Every rule's word on the correct kernels' outputs, and on each fault's if it differs from its twin's."""
     case = random_case(seed)
     p = generate(case, device)
-    expectation, correct = expect(p), {name: layer(p)(p).double() for name, layer in CORRECT.items()}
+    correct = {name: layer(p)(p).double() for name, layer in CORRECT.items()}
+    expectation = functools.cache(lambda precision: expect(p, precision))
     truth = reference.layer(p)
     exact = p.map(lambda t: t.float() if t.dtype == p.x.dtype else t)
     single = replace(exact, fp8_activations=False)
     baselines = dict(zip(BASELINES, (truth, CORRECT["fused"](single)(single).double(), correct["eager"]), strict=True))
     noise = torch.stack([(correct[name] - truth).norm(dim=1) for name in _YARDSTICKS]).amax(0)
 
-    def rejections(output: Tensor) -> frozenset[Judge]:
+    def rejections(output: Tensor, layer: Any) -> frozenset[Judge]:
         found: set[Judge] = {
             (rule, baseline)
             for rule, accepts in RULES.items()
             for baseline, values in baselines.items()
             if not accepts(output.double(), values, correct["eager"])
         }
-        failed = expectation.judge(output.to(p.x.dtype), diagnose=False).status == "fail"
-        return frozenset(found | {ORACLE} if failed else found)
+        for judge, precision in ((ORACLE, Precision()), (DECLARED, Precision(layer.rounds))):
+            if expectation(precision).judge(output.to(p.x.dtype), diagnose=False).status == "fail":
+                found.add(judge)
+        return frozenset(found)
 
-    sightings = [Sighting(name, 0, rejections(output)) for name, output in correct.items()]
+    sightings = [Sighting(name, 0, rejections(output, CORRECT[name])) for name, output in correct.items()]
     twins: dict[type, tuple[Tensor, frozenset[Judge]]] = {}
     for fault in (FAULTS[name] for name in names):
         if fault.layer.supports.refusal(case) or (issubclass(fault.layer, TritonLayer) and seed % TRITON_EVERY):
@@ -106,11 +111,13 @@ def on_random_case(seed: int, names: tuple[str, ...], device: str) -> list[Sight
             continue
         if fault.layer.twin not in twins:
             right = _second_call(fault.layer.twin, p)
-            twins[fault.layer.twin] = right, rejections(right)
+            twins[fault.layer.twin] = right, rejections(right, fault.layer)
         right, false_alarms = twins[fault.layer.twin]
         if not torch.equal(output, right):
             # To reject the faulty output counts only for a rule that accepts the right one.
-            sightings.append(Sighting(fault.name, fault_size(output, right, noise), rejections(output) - false_alarms))
+            sightings.append(
+                Sighting(fault.name, fault_size(output, right, noise), rejections(output, fault.layer) - false_alarms)
+            )
     return sightings
 
 
@@ -120,7 +127,7 @@ def fault_size(output: Tensor, right: Tensor, noise: Tensor) -> float:
     return float(torch.where(change > 0, change / noise, 0).max())
 
 
-def _second_call(layer_type: type, p: Problem) -> Tensor:
+def _second_call(layer_type: type[Any], p: Problem) -> Tensor:
     """The output for `p` of a layer that has had other adapters and another token map, so that stale state shows."""
     with PoisonedAllocations():
         if issubclass(layer_type, TritonLayer):  # it keeps no state

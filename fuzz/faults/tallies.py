@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moecheck.fuzz.faults import Fault
-from moecheck.fuzz.faults.measuring import BASELINES, ORACLE, Judge, Sighting
+from moecheck.fuzz.faults.measuring import BASELINES, DECLARED, ORACLE, Judge, Sighting
 from moecheck.fuzz.faults.rules import RULES
 from moecheck.fuzz.result import Result
 
@@ -36,7 +36,7 @@ def best_judges(faulty: Sequence[Sighting]) -> dict[str, Judge]:
     rules: dict[str, Judge] = {
         rule: max(((rule, each) for each in BASELINES), key=catches.__getitem__) for rule in RULES
     }
-    return {ORACLE: ORACLE} | rules
+    return {ORACLE: ORACLE, DECLARED: DECLARED} | rules
 
 
 def rejected_share(sightings: Sequence[Sighting], judge: Judge) -> float | None:

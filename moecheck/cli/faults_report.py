@@ -13,7 +13,7 @@ from rich.progress import track
 from moecheck.cli.display import console, say
 from moecheck.core.device import describe_device
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault, measuring
-from moecheck.fuzz.faults.measuring import ORACLE, Judgement, Sighting
+from moecheck.fuzz.faults.measuring import DECLARED, ORACLE, Judgement, Sighting
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection, best_judges, rejected_share
 from moecheck.runs.standard import STANDARD_CASES
@@ -68,9 +68,7 @@ def _standard_table(detections: dict[str, Detection]) -> bool:
         sum(each.diagnosed for each in detections.values()),
     )
     wrong_for = sum(bool(each.wrong) for each in detections.values())
-    say(
-        f"Caught {caught} of {len(detections)}. The right cause is named for {diagnosed}, and a wrong one for {wrong_for}."
-    )
+    say(f"Caught {caught} of {len(detections)}. Right cause named for {diagnosed}, a wrong one for {wrong_for}.")
     return caught == len(detections)
 
 
@@ -85,7 +83,7 @@ def _rules_table(sightings: list[Sighting], names: Sequence[str], seeds: range) 
 
     say(f"\nOutputs rejected, on {len(seeds)} random cases from seed {seeds.start}; inconclusive is a miss", "bold")
     _row("fault", ("outputs", *judges), "dim")
-    _row("its best baseline", ("", "", *(judge[1] for judge in list(judges.values())[1:])), "dim")
+    _row("its best baseline", ("", *(judge[1] if isinstance(judge, tuple) else "" for judge in judges.values())), "dim")
     for name in names:
         shares(name, [each for each in faulty if each.kernel == name])
     say()
@@ -95,7 +93,7 @@ def _rules_table(sightings: list[Sighting], names: Sequence[str], seeds: range) 
     for label, least in (("any change", 0), ("size 2 or more", 2), ("size 4 or more", 4)):
         shares(label, [each for each in faulty if each.size >= least], "bold")
     shares("correct kernels (false alarms)", correct, "bold")
-    return not any(ORACLE in each.rejected_by for each in correct)
+    return not any({ORACLE, DECLARED} & each.rejected_by for each in correct)
 
 
 def _false_alarm_table(judgements: list[Judgement], seeds: range) -> bool:
