@@ -11,7 +11,7 @@ from moecheck.oracle.directions import Directions, directions
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, element_limit, fit_limits, group_limits
-from moecheck.oracle.witnesses import witness_outputs
+from moecheck.oracle.witnesses import routing_weight_errors, witness_outputs
 
 COLUMN_BLOCK = 16  # the narrowest tile of any matmul
 
@@ -52,11 +52,18 @@ class Panel:
         projections = _pooled((scaled.to(z.dtype) @ z.mT).double(), sets, shares)
         norms = _pooled(scaled.square().sum(2), sets, shares)
         fits = (all_tokens * scaled.shape[1], norms[1].numel(), norms[2].numel())
+        # Rounded routing weights are most of the scatter along the output itself. But they are no matter of chance:
+        # a kernel rounds them or does not. So they leave that scatter, and their true effect is allowed on top.
+        overlap = (scaled[:, -p.top_k :] * scaled[:, :1]).sum(2)
+        drawn, nearest = routing_weight_errors(p, contract)
+        projections[1][:, 0] -= sets @ (overlap[:, :, None] * drawn).sum(1)
+        limits = tuple(map(fit_limits, projections, map(torch.sqrt, norms), fits))
+        limits[1][:, 0] += (sets @ (overlap * nearest).sum(1)).abs()
         return cls(
             *(truth, sigma, usable, known, scaled, sets, names, shares),
             element_limit(all_tokens * p.hidden),
             tuple(map(group_limits, grams, groups)),
-            tuple(map(fit_limits, projections, map(torch.sqrt, norms), fits)),
+            limits,
         )
 
     def z(self, output: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 FALSE_ALARM_RATE = 1e-6  # nominal, for one verdict
 _RATE = FALSE_ALARM_RATE / 7  # for elements, and for each of three kinds of group and three kinds of fit
+# A witness has about twelve roundings of like size. A kernel that orders its steps otherwise may have three more.
+_MODEL_ERROR = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -28,30 +30,47 @@ def element_limit(elements: int) -> float:
 def group_limits(grams: Tensor, groups: int) -> Tensor:
     """The largest Σz² that correct rounding gives, from the Gram matrices [n, W, W] of the witnesses' z.
 
-    For z of covariance C, Hsu, Kakade and Zhang bound P(Σz² > tr C + 2·√(t·tr C²) + 2·t·‖C‖) by exp(−t).
-    A Gram matrix's diagonal estimates tr C, its other entries' mean square tr C², and their top eigenvalue
-    ‖C‖·(W − 1). The floor of 2t is the bound for one element that uses its whole budget.
+    For z of covariance C, a Gram matrix's diagonal estimates tr C, and its other entries' mean square tr C².
+    Given those and ‖C‖, the heaviest tail is that of n = tr C²/‖C‖² equal eigenvalues, for which Chernoff's bound
+    is P(Σz² > tr C + n·‖C‖·x) ≤ exp(−n·(x − ln(1 + x))/2). The floor of 2t is the bound for one element that uses
+    its whole budget.
     """
     W, t = grams.shape[-1], math.log(max(1, groups) / _RATE)
-    mean = grams.diagonal(dim1=1, dim2=2).mean(1)
     others = grams * (1 - torch.eye(W, dtype=grams.dtype, device=grams.device))
     norm = torch.linalg.matrix_norm(others)
+    share = _top_share(others / norm.clamp(min=1e-30)[:, None, None]).double()
+    goal = 2 * t * share.square()
+    x = goal + (2 * goal).sqrt()  # Laurent and Massart's bound; Newton's steps from there stay above the root
+    for _ in range(2):
+        x = x - (x - x.log1p() - goal) * (1 + x) / x
+    excess = norm / math.sqrt(W * (W - 1)) * x / share
+    mean = grams.diagonal(dim1=1, dim2=2).mean(1)
+    return (mean + torch.maximum(excess, mean * _MODEL_ERROR)).clamp(min=2 * t)
+
+
+def _top_share(others: Tensor) -> Tensor:
+    """‖C‖/√(tr C²), from Gram matrices with no diagonal, scaled to a norm of 1.
+
+    Chance alone gives such a matrix eigenvalues up to 2/√W, and moves a true one, θ, to θ + b/(W·θ), where
+    b = 1 − θ² is the share of the rest. One below 1/√W does not show, so that is the least returned.
+    """
+    W = others.shape[-1]
     # (tr G¹⁶)^(1/16) is just above the top eigenvalue, and is three batched products instead of n eigenproblems.
-    power = others / norm.clamp(min=1e-30)[:, None, None]
     for _ in range(3):
-        power = power @ power
-    top = norm * torch.linalg.matrix_norm(power) ** (1 / 8) / (W - 1)
-    return (mean + 2 * norm * math.sqrt(t / (W * (W - 1))) + 2 * t * top).double().clamp(min=2 * t)
+        others = others @ others
+    seen = (torch.linalg.matrix_norm(others) ** (1 / 8)).clamp(min=2 / math.sqrt(W))
+    return (seen + (seen.square() - 4 * (1 - seen.square()) / W).clamp(min=0).sqrt()) / 2
 
 
 def fit_limits(projections: Tensor, norms: Tensor, fits: int) -> Tensor:
     """The largest |z·d| that correct rounding gives, from the witnesses' [n, W] and the lengths of d, [n].
 
-    Their rms is an estimate from W samples, so the tail is Student's: P(|T| > a) ≤ (1 + a²/W)^(−W/2).
-    The floor keeps a lucky set of witnesses from promising less than half the budget.
+    Their rms is an estimate from W samples, so the tail is Student's. By Mills' ratio, for W = 64 and a ≥ 6,
+    P(|T| > a) ≤ (1 + a²/W)^(−W/2) / 5.9. The floor keeps a lucky set of witnesses from promising less than half
+    the budget.
     """
     W = projections.shape[-1]
-    multiple = math.sqrt(W * ((max(1, fits) / _RATE) ** (2 / W) - 1))
+    multiple = max(6, math.sqrt(W * ((max(1, fits) / _RATE / 5.9) ** (2 / W) - 1)))
     return multiple * torch.maximum(projections.square().mean(-1).sqrt(), norms / 2).clamp(min=1e-300)
 
 

@@ -27,6 +27,14 @@ def witness_outputs(p: Problem, pairs: Pairs, contract: Contract) -> Tensor:
     return summed(expert_terms(p, pairs, how), how)
 
 
+def routing_weight_errors(p: Problem, contract: Contract) -> tuple[Tensor, Tensor]:
+    """The relative error of each routing weight: in the witnesses, [T, k, WITNESSES], and on the true grid, [T, k]."""
+    how, exact = _Rounding(contract, p.x.device), p.topk_weights.double()
+    drawn = how.round("routing_weight", exact.to(how.dtype)[:, :, None, None], "weight")[..., 0]
+    nearest = exact.to(contract.format_at("routing_weight"))
+    return (drawn / exact[:, :, None] - 1).nan_to_num(0, 0, 0), (nearest / exact - 1).nan_to_num(0, 0, 0)
+
+
 class _Rounding(Arithmetic):
     def __init__(self, contract: Contract, device: torch.device) -> None:
         # float32 is twice as fast on a CPU, and 2¹³ times finer than a 16-bit output. A GPU might make it TF32.
@@ -36,7 +44,20 @@ class _Rounding(Arithmetic):
         self.merges_adapters = contract.declares("merged_weight")
 
     def round(self, place: str, value: Tensor, grid: str) -> Tensor:
-        return self._round(self.contract.format_at(place), value, _phases(grid, self.dtype, self.device))
+        to, phase = self.contract.format_at(place), _phases(grid, self.dtype, self.device)
+        if place != "activation" or to == self.dtype:
+            return self._round(to, value, phase)
+        # An activation is full of values that every kernel holds exactly: a clamp's limit, a saturated sigmoid or
+        # erf. A grid that missed them would bias all such elements alike, and hide real biases of that size.
+        nearest = value.to(to).to(self.dtype)
+        if grid == "activation.constant":
+            return nearest
+        rounded = self._round(to, value, phase)
+        if grid in ("activation.share", "activation.erf"):
+            top = torch.where(value > 1, 2, value.sign())
+            step = top * (torch.finfo(to).eps / 2 * (1 + phase / 8))
+            rounded = torch.where(value.abs() > 0.5, top - ((top - value) / step).round_() * step, rounded)
+        return torch.where(nearest == value, value, rounded)
 
     def _round(self, to: torch.dtype, value: Tensor, phase: Tensor) -> Tensor:
         if to == self.dtype:
@@ -88,9 +109,13 @@ def _cpu_matmul_is_reduced() -> bool:
 
 @functools.cache
 def _phases(grid: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[copies, 1] in [0, 1). Every second copy has one phase at all places, as a kernel has one grid."""
-    phases = np.random.RandomState(zlib.crc32(grid.encode())).uniform(size=WITNESSES)
-    phases[::2] = np.random.RandomState(0).uniform(size=WITNESSES // 2)
+    """[copies, 1] in [0, 1). Every second copy has one phase at all places, as a kernel has one grid.
+
+    They are evenly spaced: copies whose grids nearly agree err alike, which the tests would take for a bias.
+    """
+    phases = (np.arange(WITNESSES) + 0.5) / WITNESSES
+    phases[1::2] = np.random.RandomState(zlib.crc32(grid.encode())).permutation(phases[1::2])
+    phases[::2] = np.random.RandomState(0).permutation(phases[::2])
     return torch.tensor(phases, dtype=dtype, device=device)[:, None]
 
 
