@@ -34,7 +34,10 @@ def test_the_example_passes_and_leaves_a_record(moecheck, tmp_path, device):
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("interpreter" in done.stdout) == (device.type == "cpu")
     lines, run = results(tmp_path / "run"), json.loads((tmp_path / "run/run.json").read_text())
-    assert [line["status"] for line in lines] == ["pass"] * run["cases"]
+    # A plain function has not opted into FP8 or other index layouts.
+    opt_in = ["fp8" in line["case"]["weight_format"] or line["case"]["indices"] != "int32" for line in lines]
+    assert [line["status"] for line in lines] == ["skip" if each else "pass" for each in opt_in]
+    assert len(lines) == run["cases"]
     assert {"tokens", "hidden", "intermediate", "experts", "top_k"} <= set(lines[0]["case"])
     assert {"target", "versions", "device", "commit", "dirty", "seed", "version"} <= set(run)
     assert run["code"][str(EXAMPLE)] == hashlib.sha256(EXAMPLE.read_bytes()).hexdigest()
@@ -45,6 +48,7 @@ def test_a_dropped_down_adapter_fails_shrinks_and_replays(moecheck, tmp_path):
     done = moecheck("check", *SMALL, "--tokens", 3, "--target", target, "--out", "run")
     assert done.returncode == 1
     assert "Tokens 0-1 " in done.stdout
+    assert "missing down adapter term" in done.stdout
     (failure,) = (tmp_path / "run/failures").iterdir()
     assert json.loads(failure.read_text())["case"]["tokens"] == 1
     assert moecheck("replay", failure, "--target", target).returncode == 1
@@ -90,6 +94,7 @@ def test_skips_are_never_passes(moecheck):
         (("check", "--device", "cuda:99"), "cuda:99 was asked for"),
         (("check", "--model", "gpt-oss"), "is no folder, hub id"),
         (("replay", "absent.json"), "cannot read absent.json"),
+        (("faults", "--fault", "gremlin"), "there is no fault 'gremlin'"),
         (("bench", "--device", "cpu"), "bench needs a GPU"),
     ],
 )
@@ -104,6 +109,15 @@ def test_doctor_runs_each_target(moecheck):
     done = moecheck("doctor")
     assert done.returncode == 0
     assert [line.split() for line in done.stdout.splitlines()[-2:]] == [["optimized", "pass"], ["torch-loop", "pass"]]
+
+
+def test_faults_compares_the_rules(moecheck):
+    arguments = ("--no-standard", "--cases", 4, "--correct-cases", 4, "--workers", 1)
+    done = moecheck("faults", "--fault", "gate-and-up-swapped", *arguments)
+    assert done.returncode == 0, done.stderr
+    (row,) = (line.split() for line in done.stdout.splitlines() if line.startswith("gate-and-up-swapped"))
+    assert row[1:3] == ["4", "100.0%"]
+    assert "FlashAttention" in done.stdout
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moecheck import PRESETS, Case, optimized
-from moecheck.core.case import ACTIVATIONS, DTYPES
+from moecheck.core.case import ACTIVATIONS, DTYPES, WEIGHT_FORMATS
 from moecheck.core.memory import format_bytes
 from moecheck.fuzz.sizes import peak_bytes
 from moecheck.fuzz.trial import run_case
@@ -49,7 +49,8 @@ def test_model_at_full_size(case, device, budget):
 
 @st.composite
 def cases(draw):
-    mxfp4 = draw(st.booleans())
+    weight_format = draw(st.sampled_from(["plain", "mxfp4", *WEIGHT_FORMATS]))
+    mxfp4 = weight_format == "mxfp4"
     hidden, intermediate = (draw(st.integers(1, 9)) * 32 if mxfp4 else draw(SIZES) for _ in range(2))
     experts = draw(st.integers(1, 7))
     ranks = draw(st.lists(st.sampled_from([1, 7, 16, 65]), max_size=3))
@@ -62,7 +63,8 @@ def cases(draw):
             draw(st.integers(1, min(3, experts))),
         ),
         dtype=draw(st.sampled_from(list(DTYPES))),
-        weight_format="mxfp4" if mxfp4 else "plain",
+        weight_format=weight_format,
+        fp8_activations="fp8" in weight_format and min(hidden, intermediate) > 16 and draw(st.booleans()),
         activation=draw(st.sampled_from(ACTIVATIONS)),
         bias=draw(st.booleans()),
         ranks=ranks,

@@ -20,7 +20,12 @@ STORED = {
 
 def digest(p):
     sha = hashlib.sha256()
-    p.map(lambda tensor: (sha.update(tensor.cpu().flatten().view(torch.uint8).numpy().tobytes()), tensor)[1])
+    p.map(
+        lambda tensor: (
+            sha.update(tensor.cpu().contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()),
+            tensor,
+        )[1]
+    )
     return sha.hexdigest()[:16]
 
 

@@ -3,8 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import Case, InputError, Precision, build, expect, judge, reference
+from moecheck import Case, InputError, Precision, Supports, assert_correct, build, expect, judge, reference
+from moecheck.core.case import FP8_FORMATS
+from moecheck.fuzz.faults.correct import Fused
 from moecheck.oracle import layer as oracle_layer
+from moecheck.oracle.statistics import FALSE_ALARM_RATE, group_limits
 from moecheck.oracle.verdict import name_indices
 from moecheck.runs.standard import STANDARD_CASES
 from moecheck.targets.torch_loop import TorchLoop
@@ -22,12 +25,12 @@ def expectation(p):
     return expect(p)
 
 
-@pytest.mark.parametrize("case", STANDARD_CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in STANDARD_CASES if not Supports().refusal(case)], ids=str)
 def test_eager_torch_passes_and_the_budget_is_not_slack(case, device):
     p = build(case, device)
     verdict = judge(p, TorchLoop(p)(p))
     assert verdict, verdict
-    if case.tokens and case.local_experts is None and case.dtype != "float32":
+    if case.tokens and case.local_experts is None and case.dtype != "float32" and case.values != "faint":
         assert 0.4 < verdict.rms_z < 0.9
 
 
@@ -101,3 +104,55 @@ def test_tokens_outside_the_witnesses_sample_are_judged_too(p, monkeypatch):
 def test_indices_are_named_in_runs():
     assert name_indices([0, 1, 2, 5, 7, 8]) == "0-2, 5, 7-8"
     assert name_indices(range(0, 100, 2), most=2) == "0, 2, …"
+
+
+def test_assert_correct_raises_for_all_but_a_pass(p):
+    out = TorchLoop(p)(p)
+    assert_correct(out, p)
+    with pytest.raises(AssertionError, match="missing adapter term"):
+        assert_correct(TorchLoop(p.without_adapters())(p), p)
+    silent = replace(p, **{name: replace(q, lora_b=q.lora_b * 2**-16) for name, q in p.projections.items()})
+    with pytest.raises(AssertionError, match="inconclusive"):
+        assert_correct(TorchLoop(silent)(silent), silent)
+
+
+def test_a_kernel_that_merges_adapters_must_declare_it(device):
+    p = build(Case(48, 256, 256, 2, 1, ranks=(8,), assignment="single"), device)
+    merged = replace(
+        p.without_adapters(),
+        **{
+            name: replace(
+                q.without_adapters(), weight=(q.weight + q.lora_b[0].float() @ q.lora_a[0].float()).to(p.x.dtype)
+            )
+            for name, q in p.projections.items()
+        },
+    )
+    out = reference.layer(merged).to(p.x.dtype)
+    assert judge(p, out, Precision(rounds={"merged_weight"}))
+    assert judge(p, out, Precision(rounds=())).status == "fail"
+
+
+@pytest.mark.parametrize("eigenvalues", [[1.0] * 400, [30.0] + [1.0] * 100, [5.0] * 8], ids=["flat", "spike", "few"])
+def test_group_limits_lie_just_above_the_true_quantile(eigenvalues):
+    spectrum, generator = torch.tensor(eigenvalues, dtype=torch.float64), torch.Generator().manual_seed(0)
+    z = torch.randn(200, 64, len(spectrum), generator=generator, dtype=torch.float64) * spectrum.sqrt()
+    limits = group_limits(z @ z.mT, 1)
+    # Chernoff's bound on the true spectrum, at each limit.
+    s = torch.linspace(0.01, 0.999, 500, dtype=torch.float64)[:, None] / (2 * spectrum.max())
+    bounds = (-(1 - 2 * s * spectrum).log().sum(1, keepdim=True) / 2 - s * limits).amin(0).exp()
+    assert bounds.median() < FALSE_ALARM_RATE / 7
+    assert bounds.median() > FALSE_ALARM_RATE**2
+
+
+@pytest.mark.parametrize("weight_format", FP8_FORMATS)
+def test_a_probe_sees_one_wrong_fp8_weight_that_statistics_cannot(weight_format, device):
+    verdicts = {}
+    for values in ("unit", "exact"):
+        p = build(Case(160, 160, 144, 1, 1, weight_format=weight_format, fp8_activations=True, values=values), device)
+        assert judge(p, Fused(p)(p))
+        weight = p.down.weight.float()
+        weight[0, 7, -1] *= 1.25
+        broken = replace(p, down=replace(p.down, weight=weight.to(p.down.weight.dtype)))
+        verdicts[values] = judge(p, Fused(broken)(broken))
+    assert (verdicts["unit"].status, verdicts["exact"].status) == ("pass", "fail")
+    assert "only in column 7" in verdicts["exact"].reason

@@ -1,0 +1,72 @@
+"""The quick form of `moecheck faults`: every planted fault is caught, and no correct kernel is."""
+
+from dataclasses import replace
+
+import pytest
+
+from moecheck import Case, build, judge
+from moecheck.core.target import PreparedTarget
+from moecheck.fuzz.faults import FAULTS, measuring
+from moecheck.fuzz.faults.in_triton import TritonLayer
+from moecheck.fuzz.faults.model import Model
+from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
+from moecheck.fuzz.faults.tallies import Detection
+from moecheck.fuzz.trial import run_case
+from moecheck.runs.standard import STANDARD_CASES
+
+SMALL_FIRST = sorted(STANDARD_CASES, key=lambda case: (case.tokens + case.experts) * case.hidden * case.intermediate)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_standard_cases_catch_it_and_name_no_wrong_cause(name, device):
+    fault = FAULTS[name]
+    if not measuring.runs_on(fault, device.type):
+        pytest.skip(f"shows only on {fault.needs}")
+    results = (measuring.on_cases(name, (case,), str(device))[0] for case in SMALL_FIRST)
+    found = Detection.of(fault, [next(result for result in results if result.is_failure)])
+    assert not found.wrong
+
+
+@pytest.mark.parametrize("twin", [Model, TritonLayer])
+def test_the_kernels_that_faults_are_planted_in_are_right(twin, device, budget):
+    target = PreparedTarget(twin, twin.supports, deterministic=True)
+    results = [run_case(case, target, device, budget) for case in STANDARD_CASES if not twin.supports.refusal(case)]
+    assert [str(each.case) + each.reason for each in results if each.status != "pass"] == []
+
+
+@pytest.mark.parametrize("first", range(2_000_000, 2_000_180, 45))
+def test_no_correct_kernel_is_rejected(first, device):
+    judged = [each for seed in range(first, first + 45) for each in measuring.on_correct_kernels(seed, str(device))]
+    assert {each.family for each in judged} == {ORDINARY, *HOSTILE}
+    assert [each for each in judged if each.status == "fail"] == []
+    assert all(each.status == "pass" for each in judged if each.family == ORDINARY)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "words"), [("adapter-one-percent-large", "scaled by 1.01"), ("truncating-cast", "casts that truncate")]
+)
+def test_a_bias_far_below_the_noise_is_caught_in_bfloat16(name, words, seed, device):
+    p = build(Case(64, 512, 512, 4, 2, ranks=(16,), assignment="single", seed=seed), device)
+    verdict = judge(p, FAULTS[name].layer(p)(p))
+    assert verdict.status == "fail"
+    assert words in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("down-adapter-dropped", {}, "base tokens are right. The error equals the missing down adapter term"),
+        ("down-adapter-dropped", {}, "first stage that departs is down; hidden is right"),
+        ("up-adapter-twice", {}, "up adapter term counted twice"),
+        ("disabled-slot-applied", {"disabled": (1,)}, "those of adapter slot 1; base tokens are right. They got the"),
+        ("output-left-sorted-by-slot", {}, "right answers of other tokens"),
+        ("adapter-through-bfloat16", {"dtype": "float16"}, "intermediates in bfloat16"),
+        ("up-uses-gates-a", {}, "first stage that departs is up"),
+        ("stale-token-map", {"relations": True}, "something old is kept"),
+        ("mask-by-multiplying", {"relations": True}, "in which token 12 is NaN"),
+    ],
+)
+def test_the_diagnosis_reads_as_a_sentence(name, changes, words, device):
+    (result,) = measuring.on_cases(name, (replace(Case(24, 96, 64, 4, 2, ranks=(8, 8)), **changes),), str(device))
+    assert words in result.reason
