@@ -137,11 +137,14 @@ def test_group_limits_lie_just_above_the_true_quantile(eigenvalues):
     spectrum, generator = torch.tensor(eigenvalues, dtype=torch.float64), torch.Generator().manual_seed(0)
     z = torch.randn(200, 64, len(spectrum), generator=generator, dtype=torch.float64) * spectrum.sqrt()
     limits = group_limits(z @ z.mT, 1)
-    # Chernoff's bound on the true spectrum, at each limit.
-    s = torch.linspace(0.01, 0.999, 500, dtype=torch.float64)[:, None] / (2 * spectrum.max())
-    bounds = (-(1 - 2 * s * spectrum).log().sum(1, keepdim=True) / 2 - s * limits).amin(0).exp()
-    assert bounds.median() < FALSE_ALARM_RATE / 7
-    assert bounds.median() > FALSE_ALARM_RATE**2
+
+    def tail(x):  # the saddle-point approximation, on the true spectrum
+        s = torch.linspace(0.01, 0.999, 500, dtype=torch.float64)[:, None] / (2 * spectrum.max())
+        exponent, at = (-(1 - 2 * s * spectrum).log().sum(1, keepdim=True) / 2 - s * x).min(0)
+        curvature = (2 * (spectrum / (1 - 2 * s[at] * spectrum)).square()).sum(1)
+        return exponent.exp() / (s[at, 0] * (2 * torch.pi * curvature).sqrt())
+
+    assert tail(limits).median() < FALSE_ALARM_RATE / 7 < tail(0.7 * limits).median()
 
 
 @pytest.mark.parametrize("weight_format", FP8_FORMATS)
