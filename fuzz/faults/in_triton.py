@@ -143,7 +143,7 @@ class ScalesReadPastEnd(TritonLayer):
     fault = "scales-read-past-end"
 
 
-@planted("bounds", "52576", "out of bounds", needs="cpu")
+@planted("bounds", "52576", "out of bounds", "not finite", needs="cpu")
 class UnmaskedLoad(TritonLayer):
     """Activations are loaded without a mask along K, trusting the weights' zeros."""
 
