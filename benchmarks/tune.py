@@ -61,9 +61,10 @@ def launcher(case: Case) -> Callable[[str, Tile], Callable[[], object]]:
         pairs = AlignProblem(p.topk_ids, p.token_slot, p.slot_enabled, p.experts, tile.pairs)
         by_expert, by_slot = align_both(pairs, tile.pairs)
         if stage == "shrink":
-            inputs = list(zip((p.x, hidden), layer._lora_a, strict=True))
+            inputs = list(zip((p.x, hidden), (layer._adapters._input_a, layer._adapters._down_a), strict=True))
             return lambda: [stages.shrink(p, v, a, by_slot, tile) for v, a in inputs]
-        v, matrices = (p.x, (layer._gate, layer._up)) if stage == "gate_up" else (hidden, (layer._down, None))
+        gate, up, down = layer._matrices.values()
+        v, matrices = (p.x, (gate, up)) if stage == "gate_up" else (hidden, (down, None))
         return partial(stages.project, p, v, matrices, by_expert, low, tile, p.rank)
 
     return launch

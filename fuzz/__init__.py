@@ -1,1 +1,1 @@
-"""Running cases against a target: what they need, the process that they run in, and shrinking those that fail."""
+"""Running cases against a target: drawing them, the process that they run in, and shrinking those that fail."""

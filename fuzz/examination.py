@@ -1,131 +1,127 @@
 """Putting one target through one problem: its calls, in hostile memory, and the oracle's word on each."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moecheck.core.case import Case
+from moecheck.core.chunks import is_sampled
 from moecheck.core.graphs import capture, waits_for_device
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import Layer, Target
-from moecheck.fuzz.hostile import Guarded, PoisonedAllocations
-from moecheck.fuzz.relations import Call, further_calls
+from moecheck.fuzz.calling import Clock, Ended, in_target, kept, one_call, require_intact
+from moecheck.fuzz.hostile import Guarded
+from moecheck.fuzz.relations import Call, further_calls, sequence_calls
 from moecheck.oracle import Expectation, Verdict, expect
-
-Clock = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-class TargetRaised(Exception):
-    """Tells the target's exceptions, which are findings, from our own, which are not."""
+from moecheck.oracle.sampled import SampledExpectation
 
 
 class Examination:
-    """One problem, with the truths worked out for it so far. Many targets can be put through one."""
+    """One case's problem, with the truths worked out for it so far. Many targets can be put through one."""
 
-    def __init__(self, problem: Problem, relations: bool = False, clock: Clock = contextlib.nullcontext) -> None:
-        self.problem, self._relations, self._clock = problem, relations, clock
-        self._expectations: dict[tuple[str, Precision], Expectation] = {}
+    def __init__(self, case: Case, problem: Problem, clock: Clock = contextlib.nullcontext) -> None:
+        self.case, self.problem, self._clock = case, problem, clock
+        self._expectations: dict[tuple[str, Precision], Expectation | SampledExpectation] = {}
 
     def run(self, target: Target) -> Verdict:
         guarded = Guarded(self.problem)
         with self._in_target():
             layer = target.prepare(guarded.problem)
-            output = _kept(layer(guarded.problem))
-        if damage := guarded.damage():
-            return _failure(*damage)
+            output = kept(layer(guarded.problem))
+        require_intact(guarded)
         verdict = self._expectation(target).judge(output)
         if verdict.status == "fail":
             return self._with_stage(verdict, target, layer, guarded.problem)
-        failure = None
-        if self._relations or output.is_cuda:  # on a GPU a repeat costs nothing, and may show a race
-            failure = self._repeat(target, layer, guarded, output)
-        if self._relations and failure is None:
-            failure = self._relate(target, layer, guarded.problem, output)
-        return verdict if failure is None else failure
+        other = None
+        if self.case.relations or output.is_cuda:  # on a GPU a repeat costs nothing, and may show a race
+            other = self._repeat(target, layer, guarded, output)
+        if other is None:
+            other = self._call_again(target, layer, guarded.problem, output)
+        return verdict if other is None else other
 
     def _repeat(self, target: Target, layer: Layer, guarded: Guarded, first: Tensor) -> Verdict | None:
         with self._in_target():
             second = layer(guarded.problem)
-        if damage := guarded.damage():
-            return _failure(*damage)
+        require_intact(guarded)
+        if isinstance(second, Tensor) and (second.dtype, second.device) == (first.dtype, first.device):
+            if torch.equal(first, second):
+                return None
         verdict = self._expectation(target).judge(second)
         if verdict.status == "fail":
             return replace(verdict, reason=f"The first call was right, but not a repeat of it. {verdict.reason}")
-        if target.deterministic and not torch.equal(first.nan_to_num(), second.nan_to_num()):
-            changed = int((first.nan_to_num() != second.nan_to_num()).sum())
-            return _failure(
-                "not repeatable", f"The target promises equal bits, but a repeat changed {changed} elements."
-            )
+        if target.deterministic and (changed := int(((first != second) & ~(first.isnan() & second.isnan())).sum())):
+            reason = f"The target promises equal bits, but a repeat changed {changed} elements."
+            raise Ended("fail", reason, "not repeatable")
         return None
 
-    def _relate(self, target: Target, layer: Layer, given: Problem, first: Tensor) -> Verdict | None:
-        replay = None
-        if target.supports.cuda_graphs and first.is_cuda and first.numel():
+    def _call_again(self, target: Target, layer: Layer, given: Problem, first: Tensor) -> Verdict | None:
+        """The first failure among the further calls; else the first that is inconclusive."""
+        replay, unsure = None, None
+        if self.case.relations and target.supports.cuda_graphs and first.is_cuda and first.numel():
             with self._in_target(poisoned=False):
                 if waits_for_device(lambda: layer(given)):
-                    return _failure(
-                        "waits for device", "The target promises CUDA graphs, but a call waits for the device."
-                    )
+                    reason = "The target promises CUDA graphs, but a call waits for the device."
+                    raise Ended("fail", reason, "waits for device")
                 replay = _graph_of(layer, given)
-        for call in further_calls(self.problem, first):
+        related = further_calls(self.problem, first) if self.case.relations else ()
+        for call in itertools.chain(sequence_calls(self.case, self.problem), related):
             guarded = Guarded(call.given)
             with self._in_target():
-                layer.set_adapters(guarded.problem)
-                outputs = {"one": _kept(layer(guarded.problem))}
-                if replay:
+                if call.new_adapters:
+                    layer.set_adapters(guarded.problem)
+                outputs = {"one": kept(layer(guarded.problem))}
+                if replay and call.new_adapters:
                     outputs["a graph's replay"] = replay(guarded.problem)
-            if damage := guarded.damage():
-                return _failure(*damage)
+            require_intact(guarded)
             for what, output in outputs.items():
                 if (verdict := self._judge(target, call, output)).status == "fail":
                     return self._blame(target, call, verdict, what)
-        return None
+                if unsure is None and not verdict:
+                    unsure = verdict
+        return unsure
 
     def _judge(self, target: Target, call: Call, output: Any) -> Verdict:
-        well_formed = isinstance(output, Tensor) and output.shape == self.problem.x.shape
+        well_formed = isinstance(output, Tensor) and output.shape == call.given.x.shape
         return self._expectation(target, call).judge(call.restore(output) if well_formed else output)
 
     def _blame(self, target: Target, call: Call, verdict: Verdict, what: str) -> Verdict:
-        given = Guarded(call.given).problem
-        with self._in_target():
-            fresh = target.prepare(given)(given)
-        reason, cause = (
-            f"The first call was right, but not {what} {call.name}. {verdict.reason}",
-            call.cause or verdict.cause,
-        )
-        if self._judge(target, call, fresh).status != "fail":
-            reason, cause = f"{reason} A newly prepared layer gets it right: something old is kept.", "stale state"
+        reason = f"The first call was right, but not {what} {call.name}. {verdict.reason}"
+        cause = call.cause or verdict.cause
+        with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
+            if self._judge(target, call, one_call(target, call.given, self._clock)).status != "fail":
+                reason, cause = f"{reason} A newly prepared layer gets it right: something old is kept.", "stale state"
         return replace(verdict, reason=reason, cause=cause)
 
     def _with_stage(self, verdict: Verdict, target: Target, layer: Layer, given: Problem) -> Verdict:
-        if not verdict.tokens or not hasattr(layer, "intermediates"):
+        expectation = self._expectation(target)
+        if not verdict.tokens or not hasattr(layer, "intermediates") or not isinstance(expectation, Expectation):
             return verdict
-        with self._in_target():
-            shown = layer.intermediates(given)
-        stage = self._expectation(target).first_departure(shown, verdict.tokens)
+        try:
+            with self._in_target():
+                shown = layer.intermediates(given)
+        except Ended as ended:
+            return replace(verdict, reason=f"{verdict.reason} Its intermediates could not be had: {ended.reason}")
+        if isinstance(shown, Mapping) and all(isinstance(each, Tensor) for each in shown.values()):
+            stage = expectation.first_departure(shown, verdict.tokens)
+        else:
+            stage = "Its intermediates must be a dict of tensors."
         return replace(verdict, reason=f"{verdict.reason} {stage}".strip())
 
-    def _expectation(self, target: Target, call: Call | None = None) -> Expectation:
+    def _expectation(self, target: Target, call: Call | None = None) -> Expectation | SampledExpectation:
         name, p = (call.name, call.judged_as) if call and call.judged_as else ("", self.problem)
         if (name, target.precision) not in self._expectations:
-            self._expectations[name, target.precision] = expect(p, target.precision)
+            large = is_sampled(p.tokens, p.top_k, p.hidden, p.intermediate, p.x.device.type)
+            self._expectations[name, target.precision] = (SampledExpectation if large else expect)(p, target.precision)
         return self._expectations[name, target.precision]
 
-    @contextlib.contextmanager
-    def _in_target(self, poisoned: bool = True) -> Iterator[None]:
-        try:
-            with self._clock(), PoisonedAllocations() if poisoned else contextlib.nullcontext():
-                yield
-                if self.problem.x.is_cuda:
-                    torch.cuda.synchronize(self.problem.x.device)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except (Exception, SystemExit) as error:
-            raise TargetRaised(error) from error
+    def _in_target(self, poisoned: bool = True) -> contextlib.AbstractContextManager[None]:
+        return in_target(self.problem.x.device, self._clock, poisoned)
 
 
 def _graph_of(layer: Layer, p: Problem) -> Callable[[Problem], Tensor]:
@@ -142,12 +138,3 @@ def _graph_of(layer: Layer, p: Problem) -> Callable[[Problem], Tensor]:
         return outputs[-1].clone()
 
     return replay
-
-
-def _kept(output: Any) -> Any:
-    """A target may return a buffer that its next call overwrites."""
-    return output.detach().clone() if isinstance(output, Tensor) else output
-
-
-def _failure(cause: str, reason: str) -> Verdict:
-    return Verdict("fail", reason, cause, cause=cause)

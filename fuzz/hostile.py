@@ -1,7 +1,6 @@
 """Memory that shows a kernel's mistakes: poison where nothing was written, and on both sides of every input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ class Guarded:
 
     def __init__(self, original: Problem) -> None:
         self._copies: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._names = {id(tensor): name for name, tensor in _named_tensors(original)}
+        self._names = {id(tensor): name for name, tensor in original.named_tensors().items()}
         self.problem = original.map(self._guard)
 
     def _guard(self, tensor: Tensor) -> Tensor:
@@ -62,9 +61,3 @@ class Guarded:
             if copy.shape != original.shape or not torch.equal(buffer[_BAND:-_BAND], _bytes_of(original)):
                 return "input changed", f"The target changed its input {name}."
         return None
-
-
-def _named_tensors(p: Problem) -> list[tuple[str, Tensor]]:
-    owners = [("", p), *((f"{name}.", q) for name, q in p.projections.items())]
-    found = [(prefix + f.name, getattr(owner, f.name)) for prefix, owner in owners for f in fields(owner)]  # type: ignore[arg-type]
-    return [(name, value) for name, value in found if isinstance(value, Tensor)]

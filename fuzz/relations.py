@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from moecheck.core.case import Case
+from moecheck.core.generate import later_call
 from moecheck.core.problem import Problem, Projection
 
 
@@ -16,6 +18,13 @@ class Call:
     judged_as: Problem | None = None  # None: as the first call's problem
     restore: Callable[[Tensor], Tensor] = lambda output: output  # from its output to that problem's
     cause: str = ""  # if a failure can mean only one thing
+    new_adapters: bool = True
+
+
+def sequence_calls(case: Case, p: Problem) -> Iterator[Call]:
+    for number, tokens in enumerate(case.calls):
+        later = later_call(case, p, number)
+        yield Call(f"on {tokens} other tokens (call {number + 2})", later, later, new_adapters=False)
 
 
 def further_calls(p: Problem, first_output: Tensor) -> Iterator[Call]:
@@ -49,10 +58,10 @@ def _slots_rotated(p: Problem) -> Problem:
 
 
 def _with_adapters(p: Problem, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Problem:
-    def changed(q: Projection) -> Projection:
+    def changed(_: str, q: Projection) -> Projection:
         if q.lora_a is None or q.lora_b is None:
             return q
         a, b = change(q.lora_a, q.lora_b)
         return replace(q, lora_a=a, lora_b=b)
 
-    return replace(p, gate=changed(p.gate), up=changed(p.up), down=changed(p.down))
+    return p.with_projections(changed)

@@ -4,8 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from moecheck.core.case import Case
+from moecheck.core.errors import InputError
 
-STATUSES = ("pass", "fail", "crash", "timeout", "oom", "skip", "inconclusive")
+FAILURES = ("fail", "crash", "timeout")
+STATUSES = ("pass", *FAILURES, "oom", "skip", "inconclusive")
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,42 @@ class Result:
     rms_z: float | None = None
     budget_used: float | None = None
     seconds: float = 0.0
+    compile_seconds: float = 0.0  # of those
+    sampled_tokens: int | None = None  # how many were judged, if not all
+    kernels: tuple[str, ...] = ()  # the Triton kernels that it launched
+    estimate_bytes: int | None = None
+    peak_bytes: int | None = None  # as measured
+    leaked_bytes: int = 0  # what the worker held on to, if that was enough to replace it
+    index: int | None = None  # its place in a campaign; None for a saved case
+    known: str | None = None  # the entry of the ledger that excuses this failure
 
     @property
     def is_failure(self) -> bool:
-        return self.status in ("fail", "crash", "timeout")
+        return self.status in FAILURES
+
+    @property
+    def is_judged(self) -> bool:
+        return self.status == "pass" or self.is_failure
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"id": self.case.id, "case": self.case.to_dict()}
 
     @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> "Result":
-        values = {name: value for name, value in data.items() if name != "id"}
-        values["case"] = Case.from_dict(data["case"])
-        return cls(**values)
+    def from_dict(cls, data: Any) -> "Result":
+        if not isinstance(data, dict) or "case" not in data or data.get("status") not in STATUSES:
+            raise InputError(f"a result must be an object with a case, and a status among {', '.join(STATUSES)}")
+        values = {name: data[name] for name in _TYPES if data.get(name) is not None}
+        for name, value in values.items():
+            if not isinstance(value, _TYPES[name]):
+                raise InputError(f"a result's {name} cannot be {value!r:.60}")
+        values["kernels"] = tuple(map(str, values.get("kernels", ())))
+        return cls(Case.from_dict(data["case"]), **values)
+
+
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("status", "reason", "signature", "known"), str),
+    **dict.fromkeys(("max_z", "rms_z", "budget_used", "seconds", "compile_seconds"), int | float),
+    **dict.fromkeys(("wrong_tokens", "sampled_tokens", "estimate_bytes", "peak_bytes", "leaked_bytes", "index"), int),
+    "declined": bool,
+    "kernels": list | tuple,
+}

@@ -1,60 +1,98 @@
 """The inside of a worker process: load the target, then judge each case that arrives."""
 
 import contextlib
-import ctypes
+import gc
 import json
-import signal
+import resource
 import sys
-import warnings
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import triton
 
 from moecheck import interpreter
 from moecheck.core.case import Case
 from moecheck.core.device import describe_device, pick_device
 from moecheck.core.errors import InputError
 from moecheck.core.loading import load_target
-from moecheck.core.memory import MemoryBudget, parse_bytes
+from moecheck.core.memory import MemoryBudget
+from moecheck.fuzz.gauge import Gauge
+from moecheck.fuzz.launches import Launches
+from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.provenance import LoadedCode, versions
 from moecheck.fuzz.trial import run_case
 
-_PR_SET_PDEATHSIG = 1
+# A process that has come to hold this share of the budget between cases, within these bounds, is replaced.
+_LEAK_SHARE, _LEAK_BOUNDS = 1 / 4, (2**27, 2**30)
 
 
-def serve(connection: Connection) -> None:
-    def send(kind: str, **values: Any) -> None:
-        connection.send_bytes(json.dumps({"kind": kind, **values}).encode())
+class _Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._running = connection, False
+
+    def send(self, kind: str, **values: Any) -> None:
+        self._connection.send_bytes(json.dumps({"kind": kind, **values}).encode())
+
+    def start(self) -> None:
+        settings = json.loads(self._connection.recv_bytes())
+        self.device = pick_device(settings["device"])
+        if self.device.type == "cpu":
+            interpreter.enable()
+        else:
+            if ":" not in settings["device"]:
+                self.device = torch.device("cuda", settings["number"] % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+        self.launches = Launches(
+            lambda: self.send("paused"), lambda: self.send("running" if self._running else "paused")
+        )
+        self.budget = MemoryBudget.of(self.device, settings["memory"])
+        self.code = LoadedCode(settings["target"])
+        self.target = load_target(settings["target"])
+        self.processes = RankProcesses(settings["target"], self.device)
+        gc.freeze()  # so that collecting after each case does not walk all of torch
+        self.send(
+            "ready",
+            device=describe_device(self.device),
+            device_type=self.device.type,
+            memory=self.budget.limit,
+            supports=asdict(self.target.supports),
+            versions=versions(),
+            code=self.code.hashes(),
+            **self.code.commit(),
+        )
+
+    def serve(self) -> None:
+        gauge, at_rest = Gauge(self.device), None
+        gauge.settle()
+        while True:
+            request = json.loads(self._connection.recv_bytes())
+            budget = replace(self.budget, limit=request["limit"] or self.budget.limit)
+            self.launches.take()
+            self.processes.kernels.clear()
+            case = Case.from_dict(request["case"])
+            result = run_case(case, self.target, self.device, budget, self._clock, self.processes, request["margin"])
+            kernels, compiling = self.launches.take()
+            kernels = sorted({*kernels, *self.processes.kernels})
+            result = replace(result, kernels=tuple(kernels), compile_seconds=compiling)
+            if healthy := _is_healthy(self.device):
+                peak, held = gauge.peak(), gauge.settle()
+                at_rest = held if at_rest is None else at_rest  # the first case also loads libraries
+                leaked = held - at_rest > min(max(_LEAK_SHARE * budget.limit, _LEAK_BOUNDS[0]), _LEAK_BOUNDS[1])
+                result = replace(result, peak_bytes=peak, leaked_bytes=(held - at_rest) * leaked)
+                healthy = not leaked and result.status != "oom"
+            self.send("result", result=result.to_dict(), code=self.code.hashes(), healthy=healthy)
 
     @contextlib.contextmanager
-    def clock() -> Iterator[None]:
-        send("running")
+    def _clock(self) -> Iterator[None]:
+        self._running = True
+        self.send("running")
         try:
             yield
         finally:
-            send("paused")
-
-    triton.knobs.runtime.jit_cache_hook = lambda **_: send("paused")
-    triton.knobs.runtime.jit_post_compile_hook = lambda **_: send("running")
-    settings = json.loads(connection.recv_bytes())
-    try:
-        device = pick_device(settings["device"])
-        if device.type == "cpu":
-            interpreter.enable()
-        else:
-            torch.cuda.set_device(device)
-        budget = MemoryBudget.of(device, parse_bytes(settings["memory"]) if settings["memory"] else None)
-        code = LoadedCode(settings["target"])
-        target = load_target(settings["target"])
-        send("ready", device=describe_device(device), device_type=device.type, versions=versions(), **code.commit())
-        while True:
-            result = run_case(Case.from_json(connection.recv_bytes()), target, device, budget, clock)
-            send("result", result=result.to_dict(), code=code.hashes(), healthy=_is_healthy(device))
-    except (InputError, interpreter.UnsoundInterpreter) as error:
-        send("refused", message=str(error))
+            self._running = False
+            self.send("paused")
 
 
 def _is_healthy(device: torch.device) -> bool:
@@ -66,7 +104,12 @@ def _is_healthy(device: torch.device) -> bool:
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the command
-    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
-    with contextlib.suppress(EOFError):
-        serve(Connection(int(sys.argv[1])))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a night of segfaults would fill the disk with cores
+    server = _Server(Connection(int(sys.argv[1])))
+    try:
+        server.start()
+        server.serve()
+    except (InputError, interpreter.UnsoundInterpreter) as error:
+        server.send("refused", message=str(error))
+    except (EOFError, BrokenPipeError):
+        pass

@@ -2,85 +2,157 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
+import re
 import signal
 import subprocess
-import sys
+import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
-import moecheck
+import psutil
+
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
+from moecheck.core.host import SHARE_OF_FREE, format_bytes, free_host_bytes, parse_bytes
 from moecheck.fuzz.result import Result
+from moecheck.fuzz.sizes import PROCESS_BYTES
+from moecheck.fuzz.spawning import ending, spawn
 
 _STDERR = 2
-_START = (
-    "import runpy, sys; sys.path.insert(0, sys.argv.pop()); import moecheck; del sys.path[0]; "
-    "runpy.run_module('moecheck.fuzz.serving', run_name='__main__')"
-)
+_GLANCE = 0.05  # seconds between looks at the clock and at the process's size
+_TAIL_BYTES = 2**13
+_PYTHON_FRAME = re.compile(r'File "(.*)", line (\d+) in')
 
 
 class Worker:
-    """Judges cases one at a time, and replaces its process when that dies. Use it in a `with` block."""
+    """Judges cases one at a time, and replaces its process when that dies. Use it in a `with` block.
 
-    def __init__(self, target: str, device: str = "auto", timeout: float = 300, memory: str | None = None) -> None:
-        self.target, self._timeout = target, timeout
-        self._settings = {"target": target, "device": device, "memory": memory}
+    `number` chooses among several cards. At most `echo` bytes of what the target prints go on to stderr.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        device: str = "auto",
+        timeout: float = 300,
+        memory: str | None = None,
+        number: int = 0,
+        threads: int | None = None,
+        echo: int = 2**20,
+    ) -> None:
+        self.target, self._timeout, self._echo = target, timeout, echo
+        limit = parse_bytes(memory) if memory else None
+        self._settings = {"target": target, "device": device, "memory": limit, "number": number}
+        self._environment = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._process: subprocess.Popen[bytes] | None = None
-        self.info: dict[str, Any] = {}  # device, versions, commit, and the hashes of the code loaded so far
+        self._killed = False
+        self.info: dict[str, Any] = {}  # device, limits, versions, commit, and the hashes of the code loaded so far
 
     def __enter__(self) -> Self:
-        self._start()
+        try:
+            self._start()
+        except BaseException:
+            self._stop()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def run(self, case: Case) -> Result:
-        """The timeout counts the target's own time: not building, compiling Triton kernels, or judging."""
-        if self._process is None:
+    def kill(self) -> None:
+        """End it for good, from any thread. What a `run` in progress then returns means nothing."""
+        self._killed = True
+        if process := self._process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def run(self, case: Case, limit: int | None = None, margin: float = 1) -> Result:
+        """The timeout counts the target's own time: not building, compiling Triton kernels, or judging.
+
+        `limit` replaces the memory budget, and `margin` multiplies what the case reserves of it.
+        """
+        if self._process is None or self._process.poll() is not None:
+            self._stop()
             self._start()
-        spent, running = 0.0, False
+        began, spent, running = time.monotonic(), 0.0, False
+
+        def ended(status: str, reason: str, signature: str = "") -> Result:
+            return Result(case, status, reason, signature, seconds=time.monotonic() - began)
+
         try:
-            self._connection.send_bytes(case.to_json().encode())
+            self._connection.send_bytes(json.dumps({"case": case.to_dict(), "limit": limit, "margin": margin}).encode())
             while True:
                 start = time.monotonic()
-                if not self._connection.poll(max(0, self._timeout - spent) if running else None):
-                    self._stop()
-                    return Result(case, "timeout", f"The target did not finish in {self._timeout:g} s.", "timeout")
+                arrived = self._connection.poll(_GLANCE)
                 spent += (time.monotonic() - start) * running
-                message = self._receive()
-                if message["kind"] == "result":
+                if arrived and (message := self._receive())["kind"] == "result":
                     break
-                running = message["kind"] == "running"
+                running = message["kind"] == "running" if arrived else running
+                if spent > self._timeout:
+                    self._stop()
+                    return ended("timeout", f"The target did not finish in {self._timeout:g} s.", "timeout")
+                if not arrived and (size := self._resident_bytes()) > self._most_resident:
+                    self._stop()
+                    return ended("oom", f"the process was stopped at {format_bytes(size)}, past the memory budget")
         except (EOFError, ConnectionError):
-            ending = self._stop(grace=5)
+            how = self._stop(grace=5)
+            place = _place_of_death(self._tail)
             when = "while the target ran" if running else "outside the target's call"
-            return Result(case, "crash", f"The process {ending} {when}.", ending)
+            said = "" if place else self._last_words()
+            return ended("crash", f"The process {how}{place} {when}.{said}", how + place)
         self.info["code"] = message["code"]
         if not message["healthy"]:
             self._stop()
         return Result.from_dict(message["result"])
 
     def _start(self) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        home = Path(moecheck.__file__).parent.parent
-        # -P keeps the user's folder from shadowing libraries. What the target prints must not mix with our table.
-        command = [sys.executable, "-P", "-X", "faulthandler", "-c", _START, str(theirs.fileno()), str(home)]
-        with theirs:
-            self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=_STDERR, start_new_session=True
-            )
+        self._process, self._connection = spawn(
+            "moecheck.fuzz.serving",
+            self._environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+        # However this process ends, its end of the pipe closes, and the shell then kills the worker's whole group.
+        self._watchdog = subprocess.Popen(
+            ["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=self._process.pid
+        )
+        self._tail = b""
+        self._reader = threading.Thread(target=self._drain, args=(self._process.stdout,), daemon=True)
+        self._reader.start()
+        if self._killed:
+            self.kill()
         try:
             self._connection.send_bytes(json.dumps(self._settings).encode())
             while (message := self._receive()).pop("kind") != "ready":
                 pass  # the target compiled a kernel as it was imported
         except (EOFError, ConnectionError):
-            raise InputError(f"the process {self._stop(grace=5)} while loading {self.target}") from None
-        self.info |= message
+            how = self._stop(grace=5)
+            raise InputError(f"the process {how} while loading {self.target}.{self._last_words()}") from None
+        self.info |= message | {"code": message["code"] | self.info.get("code", {})}
+        room = message["memory"] if message["device_type"] == "cpu" else SHARE_OF_FREE * free_host_bytes()
+        self._most_resident = self._resident_bytes() + PROCESS_BYTES["cpu"] // 2 + room
+
+    def _drain(self, output: IO[bytes]) -> None:
+        with output:
+            while chunk := os.read(output.fileno(), 2**16):
+                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+                if self._echo > 0:
+                    shown, self._echo = chunk[: self._echo], self._echo - len(chunk)
+                    with contextlib.suppress(OSError):
+                        os.write(_STDERR, shown + b"\n(further output of the target is dropped)\n" * (self._echo <= 0))
+
+    def _last_words(self) -> str:
+        lines = self._tail.decode(errors="replace").strip().splitlines()
+        return f" Its last output: {lines[-1][-300:]}" if lines else ""
+
+    def _resident_bytes(self) -> int:
+        try:
+            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
+        except psutil.Error:
+            return 0
 
     def _receive(self) -> dict[str, Any]:
         message = json.loads(self._connection.recv_bytes())
@@ -98,6 +170,15 @@ class Worker:
             process.wait(grace)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        self._watchdog.communicate()
         self._connection.close()
-        code = process.wait()
-        return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        self._reader.join(1)
+        return ending(process.wait())
+
+
+def _place_of_death(output: bytes) -> str:
+    """The innermost line of Python outside any library, from the traceback that a fatal signal leaves."""
+    _, found, trace = output.decode(errors="replace").rpartition("Current thread")
+    frames = _PYTHON_FRAME.findall(trace) if found else []
+    frames = [frame for frame in frames if not re.search(r"/lib/python|fuzz/(hostile|launches)", frame[0])] or frames
+    return f" at {Path(frames[0][0]).name}:{frames[0][1]}" if frames else ""

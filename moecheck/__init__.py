@@ -11,16 +11,18 @@ __version__ = "0.1.0"
 _HOMES = {
     "core.activation": ["Activation"],
     "core.alignment": ["AlignProblem", "Alignment"],
-    "core.case": ["Case", "Source"],
+    "core.case": ["Case", "Source", "Split"],
     "core.errors": ["InputError", "Unsupported"],
     "core.loading": ["load_target"],
     "core.precision": ["Precision"],
     "core.presets": ["PRESETS"],
-    "core.problem": ["Problem", "Projection"],
+    "core.problem": ["Problem", "Projection", "SharedExpert"],
     "core.router": ["Router"],
-    "core.target": ["Supports", "Target"],
+    "core.supports": ["Supports"],
+    "core.target": ["Target"],
     "core.vllm_layout": ["from_vllm"],
     "files.building": ["build"],
+    "fuzz.asserting": ["assert_passes"],
     "oracle": ["Verdict", "assert_correct", "expect", "judge", "judge_alignment", "judge_routing"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -1,8 +1,10 @@
 """The same layer as `reference`, in Triton and CUDA. Without a GPU its Triton kernels run in the interpreter."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from moecheck.core.case import INDEX_LAYOUTS, WEIGHT_FORMATS
+from moecheck.core.case import Case
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
@@ -12,17 +14,24 @@ from moecheck.optimized.routing import route
 
 __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route"]
 
+
+def _memory(case: Case) -> int:
+    """Packed MXFP4, the adapters' buffers, and what passes between the launches."""
+    E, H, I, item = len(case.owned_experts), case.hidden, case.intermediate // case.tp_size, case.item_bytes
+    rank = max(case.ranks, default=0)
+    rank += -rank % 16
+    packed = case.weight_bytes * (case.weight_format == "mxfp4")
+    pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
+    passing = pairs * (H + I + 3 * rank) * item + 8 * (case.slots + 1) * pairs
+    return packed + (2 + case.gated) * case.slots * E * (H + I) * rank * item + passing
+
+
 TARGET = PreparedTarget(
     MoELayer,
-    Supports(
-        weight_formats=WEIGHT_FORMATS,
-        max_experts=MAX_EXPERTS,
-        fp8_activations=True,
-        indices=INDEX_LAYOUTS,
-        cuda_graphs=True,
-    ),
+    replace(Supports.everything(), max_experts=MAX_EXPERTS, cuda_graphs=True),
     Precision(rounds={"shrink", "hidden", "down"}),
     deterministic=True,
+    memory=_memory,
 )
 
 

@@ -22,7 +22,7 @@ def shrink(p: Problem, v: Tensor, lora_a: Tensor, by_slot: Alignment, tile: Tile
     pairs, blocks = p.topk_ids.numel(), by_slot.block_experts.shape[1]
     out = v.new_empty(pairs, R)
     shrink_kernel[(blocks * triton.cdiv(R, tile.outputs), min(L, p.slots))](
-        *(v, lora_a, out, by_slot.sorted_ids, by_slot.block_experts),
+        *(v, lora_a, _input_weights(p, v), out, by_slot.sorted_ids, by_slot.block_experts),
         *(pairs, pairs // len(v), E, blocks, R, K),
         PAIRS=tile.pairs,
         RANKS=tile.outputs,
@@ -42,21 +42,21 @@ def project(
     tile: Tile,
     expand_ranks: int,
 ) -> Tensor:
-    """With gate and up, the activated [T·k, I] from `x`. With down alone, [T·k, H] from that."""
-    first, second = matrices
-    pairs, N = p.topk_ids.numel(), p.hidden if second is None else p.intermediate
-    out = v.new_empty(pairs, N)
+    """From `p.x`, with gate and up or an ungated up, the activated [T·k, I]. From that, with down, [T·k, H]."""
+    (first, second), activated = matrices, v is p.x
+    pairs, N = p.topk_ids.numel(), p.intermediate if activated else p.hidden
+    out, input_weights = v.new_empty(pairs, N), _input_weights(p, v)
     v_scales = None
     if p.fp8_activations:
         v, v_scales = quantize(v, grouped=first.block_scales is not None)
     adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
     project_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
-        *(v, v_scales, first, second, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
+        *(v, v_scales, first, second, input_weights, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
         *(pairs, p.top_k, p.local_experts, p.slots, N, v.shape[1]),
         0 if first.lora_b is None else first.lora_b.shape[3],
         float(p.activation.alpha),
         float(p.activation.limit),
-        ACTIVATION=None if second is None else p.activation.name,
+        ACTIVATION=p.activation.curve if activated else None,
         PAIRS=tile.pairs,
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,
@@ -69,6 +69,10 @@ def project(
     return out
 
 
+def _input_weights(p: Problem, v: Tensor) -> Tensor | None:
+    return p.topk_weights if p.weight_on_input and v is p.x else None
+
+
 def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     """`v` in FP8, with a scale for each row, or for each 128 of a row."""
     count, K = v.shape
@@ -79,12 +83,22 @@ def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     return out, scales
 
 
-def combine(p: Problem, outputs: Tensor) -> Tensor:
+def combine(p: Problem, outputs: Tensor, shared: Tensor | None = None) -> Tensor:
     """The weighted sum over each token's local experts: [T·k, H] to [T, H]."""
     out = outputs.new_empty(p.tokens, p.hidden)
     tokens, columns = (1, 1024) if outputs.is_cuda else (64, 256)
     combine_kernel[(triton.cdiv(p.tokens, tokens) * triton.cdiv(p.hidden, columns),)](
-        *(outputs, p.topk_ids, p.topk_weights, p.expert_map, out, p.tokens, p.hidden, p.experts),
+        *(
+            outputs,
+            p.topk_ids,
+            None if p.weight_on_input else p.topk_weights,
+            shared,
+            p.expert_map,
+            out,
+            p.tokens,
+            p.hidden,
+            p.experts,
+        ),
         k=p.top_k,
         TOKENS=tokens,
         COLUMNS=columns,

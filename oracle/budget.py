@@ -15,33 +15,56 @@ _STEPS_IN_ACTIVATION = 3
 
 def stages(p: Problem, pairs: Pairs, contract: Contract) -> dict[str, tuple[Tensor, Tensor]]:
     """The value and variance of each pair's gate, up, hidden and down."""
-    x = p.x[pairs.token].double()
-    gate, up = (_project(q, pairs, x, None, contract, "gate_up") for q in (p.gate, p.up))
-    hidden, variance = _activate(p.activation, *gate, *up, contract)
-    # A kernel may apply the routing weight first, which brings the values closer to float16's subnormals.
+    x, x_variance = p.x[pairs.token].double(), None
     weight2 = pairs.weight[:, None].square().clamp(min=1e-60)
+    if p.weight_on_input:
+        x, x_variance = _weighted(x, 0, pairs, contract)
+    first = {
+        name: _project(q, pairs, x, x_variance, contract, "gate_up")
+        for name, q in p.projections.items()
+        if name != "down"
+    }
+    up = first["up"]
+    inputs = (*first["gate"], *up) if p.gate else (*up, torch.ones_like(up[0]), torch.zeros_like(up[0]))
+    hidden, variance = _activate(p.activation, *inputs, contract)
+    # A kernel may apply the routing weight first, which brings the values closer to float16's subnormals.
     variance += torch.maximum(
         _rounding(contract, "hidden", hidden), contract.variance("hidden", hidden.square() * weight2) / weight2
     )
-    down = _project(p.down, pairs, hidden, variance, contract, "down")
-    return {"gate": gate, "up": up, "hidden": (hidden, variance), "down": down}
+    return first | {"hidden": (hidden, variance), "down": _project(p.down, pairs, hidden, variance, contract, "down")}
 
 
 def sigma(p: Problem, contract: Contract) -> Tensor:
     """[T, H]: a standard deviation that covers each element of a correct output. Infinite where it may overflow."""
+    terms, variance = _expert_terms(p, contract)
+    if shared := p.shared_layer():
+        term, more = _expert_terms(shared, contract)
+        terms, variance = torch.cat([terms, term], 1), variance + more
+    return (variance + summing(contract, "partial_sum", terms) + _rounding(contract, "output", terms.sum(1))).sqrt()
+
+
+def summing(contract: Contract, place: str, terms: Tensor) -> Tensor:
+    """What rounding each partial sum of `terms` [T, k, H] adds.
+
+    In a random order, the partial sums have a mean square of (2·total² + Σ terms²)·(k + 1)/6k.
+    """
+    k = terms.shape[1]
+    return (k - 1) * contract.variance(place, (2 * terms.sum(1).square() + terms.square().sum(1)) * ((k + 1) / (6 * k)))
+
+
+def _expert_terms(p: Problem, contract: Contract) -> tuple[Tensor, Tensor]:
+    """Each expert's share, [T, k, H], and the sum of their variances."""
     pairs = Pairs.of(p)
-    out, variance = stages(p, pairs, contract)["down"]
-    weight2 = pairs.weight[:, None].square()
-    terms = out * pairs.weight[:, None]
-    variance = variance * weight2 + out.square() * contract.variance("routing_weight", weight2)
-    variance += _rounding(contract, "weighted", terms)
-    terms = pairs.by_token(terms)
-    total = terms.sum(1)
-    # Added in a random order, the k partial sums have a mean square of (2·total² + Σ terms²)·(k + 1)/6k.
-    k = p.top_k
-    partial = (2 * total.square() + terms.square().sum(1)) * ((k + 1) / (6 * k))
-    summing = (k - 1) * contract.variance("partial_sum", partial)
-    return (pairs.by_token(variance).sum(1) + summing + _rounding(contract, "output", total)).sqrt()
+    terms, variance = stages(p, pairs, contract)["down"]
+    if not p.weight_on_input:
+        terms, variance = _weighted(terms, variance, pairs, contract)
+    return pairs.by_token(terms), pairs.by_token(variance).sum(1)
+
+
+def _weighted(value: Tensor, variance: Tensor | float, pairs: Pairs, contract: Contract) -> tuple[Tensor, Tensor]:
+    weight2, product = pairs.weight[:, None].square(), value * pairs.weight[:, None]
+    variance = variance * weight2 + value.square() * contract.variance("routing_weight", weight2)
+    return product, variance + _rounding(contract, "weighted", product)
 
 
 def _rounding(contract: Contract, place: str, value: Tensor) -> Tensor:
@@ -65,7 +88,9 @@ def _project(
         for s, group in slots.items():
             factors = adapter(q, s, e, v.dtype)
             if factors:
-                term[group], variance[group] = _adapter_term(v[group], *factors, contract)
+                term[group], variance[group] = _adapter_term(
+                    v[group], *factors, contract, contract.shrink_parts if place == "down" else 1
+                )
             if v_variance is not None or contract.declares("merged_weight"):
                 merged2 = torch.addmm(w, factors[1], factors[0]).square_() if factors else w2
                 if v_variance is not None:
@@ -85,9 +110,12 @@ def _project(
     return out, variance + _rounding(contract, place, out)
 
 
-def _adapter_term(v: Tensor, a: Tensor, b: Tensor, contract: Contract) -> tuple[Tensor, Tensor]:
+def _adapter_term(v: Tensor, a: Tensor, b: Tensor, contract: Contract, parts: int) -> tuple[Tensor, Tensor]:
     low = v @ a.T
     variance = _accumulation(contract, a.shape[1], low, v.square() @ a.square().T) + _rounding(contract, "shrink", low)
+    if parts > 1:
+        each = torch.stack([rows @ part.T for rows, part in zip(v.chunk(parts, 1), a.chunk(parts, 1), strict=True)], 1)
+        variance += _rounding(contract, "shrink", each).sum(1) + summing(contract, "shrink", each)
     term, b2 = low @ b.T, b.square()
     variance = variance @ b2.T + _accumulation(contract, len(a), term, low.square() @ b2.T)
     return term, variance + _rounding(contract, "expand", term)
@@ -98,9 +126,10 @@ def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor
 
 
 def _activate(
-    f: Activation, gate: Tensor, gate_variance: Tensor, up: Tensor, up_variance: Tensor, contract: Contract
+    activation: Activation, gate: Tensor, gate_variance: Tensor, up: Tensor, up_variance: Tensor, contract: Contract
 ) -> tuple[Tensor, Tensor]:
     """Variance passes through as the swing over ±2σ of each input, which unlike a slope also serves at a clamp."""
+    f = activation.gating
     hidden = f(gate, up)
     # The sigmoid's or erf's argument is a rounded multiple of the gate.
     gate_step = 2 * (gate_variance + contract.variance("activation", gate.square())).sqrt()
@@ -110,7 +139,7 @@ def _activate(
     variance = (gate_swing.square() + up_swing.square()) / 4
     variance += _STEPS_IN_ACTIVATION * contract.variance("activation", hidden.square())
     variance += contract.variance("activation", torch.zeros_like(up[:1, :1])) * up.square()  # a subnormal factor
-    if f.name == "gelu":  # 1 + erf cancels for a negative gate, which leaves erf's absolute error
+    if activation.curve == "gelu":  # 1 + erf cancels for a negative gate, which leaves erf's absolute error
         half2 = (gate * up / 2).square()
         variance += half2 * (FUNCTION_ERROR**2 + contract.variance("activation", torch.erf(gate / 2**0.5).square()))
     variance += (FUNCTION_ERROR * hidden).square()

@@ -13,6 +13,7 @@ class Arithmetic:
     """Exact arithmetic. A subclass departs from it differently in each copy."""
 
     merges_adapters = False
+    shrink_parts = 1
 
     def __init__(self, copies: int, dtype: torch.dtype) -> None:
         self.copies, self.dtype = copies, dtype
@@ -51,14 +52,20 @@ class Arithmetic:
 
 
 def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
-    """[T, k, copies, H]: each expert's weighted output."""
+    """[T, k, copies, H]: each expert's weighted output. A shared expert comes first, as one more."""
     x = p.x[pairs.token, None].to(how.dtype)
-    gate, up = (_project(p, name, pairs, x, None, how) for name in ("gate", "up"))
     weight = how.round("routing_weight", pairs.weight.to(how.dtype)[:, None, None], "weight")
+    if p.weight_on_input:
+        x, weight = how.round("weighted", x * weight, "input"), torch.ones_like(weight)
+    up = _project(p, "up", pairs, x, None, how)
+    gate, up = (_project(p, "gate", pairs, x, None, how), up) if p.gate else (up, up.new_ones(1, 1, 1))
     early, late = how.split_weight(weight)
     hidden = how.round("hidden", _activate(p.activation, gate, up, how) * early, "hidden")
     out = _project(p, "down", pairs, hidden, early, how)
-    return pairs.by_token(how.round("weighted", out * late, "down").expand(-1, how.copies, -1))
+    terms = pairs.by_token(how.round("weighted", out * late, "down").expand(-1, how.copies, -1))
+    if shared := p.shared_layer():
+        return torch.cat([how.term("shared", expert_terms(shared, Pairs.of(shared), how)), terms], 1)
+    return terms
 
 
 def summed(terms: Tensor, how: Arithmetic) -> Tensor:
@@ -98,12 +105,26 @@ def _adapter_term(name: str, q: Projection, pairs: Pairs, v: Tensor, v2: Tensor,
     low, squares = v.new_zeros(*v.shape[:2], q.rank), v.new_zeros(len(v), 1, q.rank)
     for rows, a, _ in adapters:
         low[rows], squares[rows] = v[rows] @ a.T, v2[rows] @ a.square().T
-    low = how.round("shrink", how.accumulated(low, squares, K, f"{name}.a"), f"{name}.a")
+    low = how.accumulated(low, squares, K, f"{name}.a")
+    if name == "down" and how.shrink_parts > 1:
+        low = _added_up(low, v, adapters, how)
+    low = how.round("shrink", low, f"{name}.a")
     low2 = low.square().mean(1, keepdim=True)
     term, squares = v.new_zeros(*low.shape[:2], N), v.new_zeros(len(v), 1, N)
     for rows, _, b in adapters:
         term[rows], squares[rows] = low[rows] @ b.T, low2[rows] @ b.square().T
     return how.round("expand", how.accumulated(term, squares, q.rank, f"{name}.b"), f"{name}.b")
+
+
+def _added_up(low: Tensor, v: Tensor, adapters: list[tuple[slice, Tensor, Tensor]], how: Arithmetic) -> Tensor:
+    """`low` as ranks have it that each round their own slice's product, and then each partial sum."""
+    total, rest = torch.zeros_like(low), low
+    for part in range(how.shrink_parts - 1):
+        own = torch.zeros_like(low)
+        for rows, a, _ in adapters:
+            own[rows] = v[rows].chunk(how.shrink_parts, 2)[part] @ a.chunk(how.shrink_parts, 1)[part].T
+        total, rest = how.round("shrink", total + how.round("shrink", own, "down.a"), "down.a"), rest - own
+    return total + how.round("shrink", rest, "down.a")
 
 
 def _activate(f: Activation, gate: Tensor, up: Tensor, how: Arithmetic) -> Tensor:
@@ -115,9 +136,11 @@ def _activate(f: Activation, gate: Tensor, up: Tensor, how: Arithmetic) -> Tenso
     def scaled_gate(factor: float) -> Tensor:
         return step("argument", gate * step("constant", gate.new_full((1, 1, 1), factor)))
 
-    if f.name == "gelu":
+    if f.curve == "relu2":
+        return step("gated", gate.relu().square()) * up
+    if f.curve == "gelu":
         share = step("share", 1 + step("erf", how.approximate(torch.erf(scaled_gate(0.5**0.5))))) / 2
-    elif f.name == "silu":
+    elif f.curve == "silu":
         share = step("share", how.approximate(torch.sigmoid(gate)))
     else:
         gate, up = gate.clamp(max=f.limit), step("up", up.clamp(-f.limit, f.limit) + 1)

@@ -26,7 +26,7 @@ def directions(p: Problem, pairs: Pairs) -> Directions:
     outputs = terms.sum(1)
     changes = outputs[:, 1:] - outputs[:, :1]
     vectors = torch.cat([outputs[:, :1], changes[:, :-1] / _NUDGE, terms[:, :, 0]], dim=1)
-    return Directions(("output", *names), vectors, changes[:, -1])
+    return Directions(("output", *names, *["shared"] * bool(p.shared)), vectors, changes[:, -1])
 
 
 class _Nudged(Arithmetic):
@@ -37,5 +37,5 @@ class _Nudged(Arithmetic):
         self.names = names
 
     def term(self, name: str, value: Tensor) -> Tensor:
-        gains = [1.0, *(1 + _NUDGE * (name == other) for other in self.names), float(name.endswith(".bias"))]
+        gains = [1.0, *(1 + _NUDGE * (name == other) for other in self.names), float(not name.endswith(".adapter"))]
         return value * value.new_tensor(gains)[:, None]

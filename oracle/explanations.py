@@ -1,5 +1,6 @@
 """Other formulas that an output might have come from. Each is a small, plausible misreading of the right one."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from moecheck import reference
 from moecheck.core.activation import Activation
-from moecheck.core.case import ACTIVATIONS
+from moecheck.core.case import ACTIVATIONS, UNGATED_ACTIVATIONS
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms
 from moecheck.oracle.pairs import Pairs
@@ -49,7 +50,14 @@ class Evidence:
 def fixed_formulas(e: Evidence) -> Iterator[Explanation]:
     """Explanations with at most one unknown, the plainest first."""
     yield Explanation("expert missing", "The output there is zero.", torch.zeros_like(e.output))
-    for family in (_scaled_terms, _unweighted_terms, _activations, _weight_decodings, _short_sums):
+    for family in (
+        _scaled_terms,
+        _weight_on_other_side,
+        _unweighted_terms,
+        _activations,
+        _weight_decodings,
+        _short_sums,
+    ):
         yield from family(e)
 
 
@@ -66,6 +74,8 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
         used = (best[e.wrong] - 1).unique().tolist()
         slots = name_indices([s for s in used if s >= 0])
         sentence = f"They got the adapter of another slot ({slots}{', or none' * (-1 in used)})."
+        if torch.equal(best[e.wrong] - 1, p.token_slot[e.wrong].long()):
+            sentence = f"They got the adapter of their slot ({slots}), although it is disabled."
         yield Explanation("wrong adapter", sentence, outputs[best, torch.arange(p.tokens)])
 
     nearest = torch.cdist(e.output, e.all_truth.nan_to_num()).argmin(1)
@@ -73,16 +83,18 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
 
     if p.hidden >= _COLUMNS_PER_UNKNOWN * p.top_k:
         shares = e.panel.directions.vectors[:, -p.top_k :]
-        gains = _least_squares(shares, e)
+        gains = _least_squares(shares, replace(e, output=e.output - (truth - shares.sum(1))))
         lost = (gains < 0.5) & (shares != 0).any(2)
         experts = name_indices(p.topk_ids[lost & e.wrong[:, None]].unique().tolist())
         yield Explanation(
             "expert missing", f"They lack the share of experts {experts}.", truth - _mix(lost.double(), shares)
         )
         yield Explanation(
-            "routing weight", "The experts are right, but their routing weights are not.", _mix(gains, shares)
+            "routing weight",
+            "The experts are right, but their routing weights are not.",
+            truth + _mix(gains - 1, shares),
         )
-    if 1 < p.local_experts <= min(64, p.hidden // _COLUMNS_PER_UNKNOWN):
+    if not p.weight_on_input and 1 < p.local_experts <= min(64, p.hidden // _COLUMNS_PER_UNKNOWN):
         ids = torch.arange(p.local_experts, device=truth.device).expand(p.tokens, -1)
         every = replace(p, topk_ids=ids, topk_weights=torch.ones_like(ids).float(), expert_map=None)
         outputs = expert_terms(every, Pairs.of(every), Arithmetic(1, torch.float64))[:, :, 0]
@@ -133,6 +145,8 @@ def _term_groups(e: Evidence) -> Iterator[tuple[str, tuple[str, ...]]]:
         if len(names) == 3:
             yield f"gate and up {kind}", names[:2]
         yield from ((name.replace(".", " "), (name,)) for name in names)
+    if e.problem.shared:
+        yield "shared expert", ("shared",)
 
 
 def _scaled_terms(e: Evidence) -> Iterator[Explanation]:
@@ -156,8 +170,8 @@ def _scaled_terms(e: Evidence) -> Iterator[Explanation]:
 
     gain = 1 + _step(e, truth, truth)
     sentence = f"The whole output is scaled by {gain:.6g}"
-    # Cutting instead of rounding loses 0.72·u of a value on average, and a kernel may do it in several places.
-    if 0.3 < (1 - gain) / (torch.finfo(e.problem.x.dtype).eps / 2) < 10:
+    # Cutting instead of rounding loses 0.72·u of a value on average, and a kernel may do it in up to seven places.
+    if 0.3 < (1 - gain) / (torch.finfo(e.problem.x.dtype).eps / 2) < 5:
         yield Explanation("lower precision", f"{sentence}, as by casts that truncate.", gain * truth)
     else:
         yield Explanation("output scaled", f"{sentence}.", gain * truth)
@@ -170,7 +184,15 @@ def _step(e: Evidence, output: Tensor, slope: Tensor) -> float:
     return float(((along * error).sum() / along.square().sum()).nan_to_num(0))
 
 
+def _weight_on_other_side(e: Evidence) -> Iterator[Explanation]:
+    p = e.problem
+    sentence = f"The routing weight is applied to the experts' {'output' if p.weight_on_input else 'input'}."
+    yield Explanation("routing weight", sentence, reference.layer(replace(p, weight_on_input=not p.weight_on_input)))
+
+
 def _unweighted_terms(e: Evidence) -> Iterator[Explanation]:
+    if e.problem.weight_on_input:
+        return
     weight = Pairs.of(e.problem).weight[:, None, None]
     for name in (name for name in e.panel.directions.names if name.startswith("down.")):
         sentence = f"The {name.replace('.', ' ')} is added after the routing weight, not before."
@@ -179,22 +201,23 @@ def _unweighted_terms(e: Evidence) -> Iterator[Explanation]:
 
 def _activations(e: Evidence) -> Iterator[Explanation]:
     p, f = e.problem, e.problem.activation
-    yield Explanation(
-        "gate and up swapped", "Gate and up are swapped.", reference.layer(replace(p, gate=p.up, up=p.gate))
-    )
-    others = {f"is {name}, not {f.name}": Activation(name) for name in ACTIVATIONS if name != f.name}
+    if p.gate is not None:
+        swapped = reference.layer(replace(p, gate=p.up, up=p.gate))
+        yield Explanation("gate and up swapped", "Gate and up are swapped.", swapped)
+    names = ACTIVATIONS if f.gated else UNGATED_ACTIVATIONS
+    others = {f"is {name}, not {f.name}": Activation(name) for name in names if name != f.name}
     if f.name == "swiglu_oai":
         others = {"has no clamp": replace(f, limit=math.inf), "has no alpha": replace(f, alpha=1.0)} | others
         output = e.run(_changing(("activation.up",), lambda value: value - 1))[0]
         yield Explanation("activation", "The activation multiplies by up, not by up + 1.", output)
-    elif f.name == "gelu":
-        others = {"is GELU's tanh approximation": _TanhGelu("gelu")} | others
+    elif f.curve == "gelu":
+        others = {"is GELU's tanh approximation": _TanhGelu(f.name)} | others
     for how, other in others.items():
         yield Explanation("activation", f"The activation {how}.", reference.layer(replace(p, activation=other)))
 
 
 class _TanhGelu(Activation):
-    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+    def gating(self, gate: Tensor, up: Tensor) -> Tensor:
         return torch.nn.functional.gelu(gate, approximate="tanh") * up
 
 
@@ -204,14 +227,13 @@ def _weight_decodings(e: Evidence) -> Iterator[Explanation]:
         output = e.run(_Altered(operands=lambda w: w.unflatten(1, (-1, 2)).flip(2).flatten(1)))[0]
         yield Explanation("weight decoding", "The two nibbles of each MXFP4 byte are swapped.", output)
 
-    def shared_scales(q: Projection, span: int) -> Projection:
+    def shared_scales(_: str, q: Projection, span: int) -> Projection:
         if q.scales is None:
             return q
         return replace(q, scales=q.scales[:, :, torch.arange(q.scales.shape[2], device=q.scales.device) // span * span])
 
-    for span in (2, 4, 8) if p.gate.scales is not None else ():
-        gate, up, down = (shared_scales(q, span) for q in p.projections.values())
-        output = reference.layer(replace(p, gate=gate, up=up, down=down))
+    for span in (2, 4, 8) if p.up.scales is not None else ():
+        output = reference.layer(p.with_projections(functools.partial(shared_scales, span=span)))
         yield Explanation("weight decoding", f"One scale serves {span} blocks along K.", output)
 
 

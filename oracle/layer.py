@@ -1,7 +1,7 @@
 """The verdict on a whole layer's output."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moecheck import reference
+from moecheck.core.chunks import BUDGET_ELEMENTS, WITNESS_ELEMENTS, WITNESSES
 from moecheck.core.errors import InputError
 from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.precision import Precision
@@ -21,11 +22,6 @@ from moecheck.oracle.probes import probe_steps
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, worst
 from moecheck.oracle.verdict import Verdict, name_indices
-from moecheck.oracle.witnesses import WITNESSES
-
-# The most elements in one tensor of the budget, and in one of the witnesses.
-BUDGET_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
-WITNESS_ELEMENTS = {"cpu": 2**23, "cuda": 2**25}
 
 
 def judge(p: Problem, output: Tensor, precision: Precision | None = None) -> Verdict:
@@ -40,18 +36,31 @@ def assert_correct(output: Tensor, problem: Problem, precision: Precision | None
         raise AssertionError(str(verdict))
 
 
-def expect(p: Problem, precision: Precision | None = None) -> "Expectation":
+def expect(p: Problem, precision: Precision | None = None, shrink_parts: int = 1) -> "Expectation":
     """All that the oracle knows before it sees an output. One of these can judge many outputs."""
+    if not isinstance(p, Problem):
+        raise InputError(f"expected a Problem and got a {type(p).__name__}: are the problem and the output swapped?")
     if p.x.dtype not in TORCH_DTYPES.values():
         raise InputError(f"the truth is float64, so x must be one of {', '.join(TORCH_DTYPES)}; got {p.x.dtype}")
+    if any(q.adapter_shards > 1 for q in p.projections.values()):
+        raise InputError("a rank with fully sharded adapters cannot be judged alone: use a case with a split")
     p.check_indices()
-    contract = Contract(precision or Precision(), p.x.dtype, p.fp8_activations)
+    contract = Contract(precision or Precision(), p.x.dtype, p.fp8_activations, shrink_parts)
     truth, sigma = (p.x.new_empty(p.x.shape, dtype=torch.float64) for _ in range(2))
     step = _tokens_within(p, BUDGET_ELEMENTS, 1)
     with torch.no_grad():
         for rows in (slice(start, start + step) for start in range(0, p.tokens, step)):
             truth[rows], sigma[rows] = reference.layer(p.select(rows)), budget.sigma(p.select(rows), contract)
     return Expectation(p, contract, truth, sigma)
+
+
+def expect_sum(whole: Problem, parts: Sequence["Expectation"]) -> "Expectation":
+    """For the ranks' outputs added up in the dtype of `x`. The truth is the whole layer's, not the sum of theirs."""
+    contract = replace(parts[0].contract, shrink_parts=1)
+    variance = budget.summing(contract, "output", torch.stack([part.truth for part in parts], 1))
+    for part in parts:
+        variance += part.sigma.square()
+    return Expectation(whole, contract, reference.layer(whole), variance.sqrt(), tuple(parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +72,8 @@ class Expectation:
     contract: Contract
     truth: Tensor  # [T, H] float64
     sigma: Tensor  # [T, H]: the budget alone
+    parts: tuple["Expectation", ...] = ()  # of the ranks, if this is their sum
+    numbers: Sequence[int] | None = None  # of the tokens, if they were taken from a larger problem
 
     @functools.cached_property
     def sample(self) -> Tensor:
@@ -80,7 +91,7 @@ class Expectation:
     @torch.no_grad()
     def judge(self, output: Any, diagnose: bool = True) -> Verdict:
         """`diagnose=False` leaves a failure without its diagnosis, which costs more than the verdict."""
-        if fault := _wrong_form(output, self.problem.x):
+        if fault := wrong_form(output, self.problem.x):
             return Verdict("fail", fault, "form", cause="form")
         if not output.numel():
             return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
@@ -114,12 +125,14 @@ class Expectation:
             if not diagnose:
                 return verdict
             cause, sentence = explain(self.problem, self.contract, self.truth, self.sigma, output, verdict.tokens)
-            where = locate(self.problem, z, verdict.tokens, used, subject)
+            where = locate(self.problem, z, verdict.tokens, used, subject, self.numbers)
             return replace(verdict, reason=f"{where} {sentence}", cause=cause)
         if self._probe_steps is not None:
             return self._judge_probe(output, self._probe_steps)
         if not usable.all():
-            tokens_named = name_indices(torch.where(~usable)[0].tolist())
+            tokens_named = name_indices(
+                [self.numbers[t] if self.numbers else t for t in torch.where(~usable)[0].tolist()]
+            )
             reason = f"a correct kernel may overflow or meet NaN on tokens {tokens_named}; the others are right"
             return replace(verdict, status="inconclusive", reason=reason)
         return replace(verdict, status="inconclusive", reason=self._blindness) if self._blindness else verdict
@@ -137,7 +150,7 @@ class Expectation:
         tokens = tuple(torch.where(z.abs().amax(1) > 1)[0].tolist())
         if not tokens:
             return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
-        where = locate(self.problem, z, tokens, torch.inf, "")
+        where = locate(self.problem, z, tokens, torch.inf, "", self.numbers)
         return Verdict("fail", f"{where} These inputs are an exact probe, on which nothing rounds.", "exact", tokens)
 
     @functools.cached_property
@@ -158,15 +171,17 @@ class Expectation:
 
     def _convene(self, tokens: Tensor) -> Panel:
         p = self.problem
-        return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens)
+        parts = [(part.problem.select(tokens), part.contract) for part in self.parts]
+        return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens, parts)
 
 
 def _tokens_within(p: Problem, elements: dict[str, int], copies: int) -> int:
     width = p.top_k * max(p.hidden, p.intermediate, p.rank, copies)
+    width += max(p.shared.up.shape[1:]) if p.shared else 0
     return max(1, elements.get(p.x.device.type, elements["cpu"]) // (copies * max(1, width)))
 
 
-def _wrong_form(output: Any, x: Tensor) -> str | None:
+def wrong_form(output: Any, x: Tensor) -> str | None:
     if not isinstance(output, Tensor):
         return f"The target returned {type(output).__name__}, not a tensor."
     for name in ("shape", "dtype", "device", "layout"):

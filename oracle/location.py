@@ -1,6 +1,6 @@
 """Where an output is wrong: which tokens, what they have in common, which columns, and from which stage on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,16 +17,18 @@ from moecheck.oracle.verdict import name_indices
 _STAGE_TOKENS = 32
 
 
-def locate(p: Problem, z: Tensor, tokens: tuple[int, ...], used: float, subject: str) -> str:
+def locate(
+    p: Problem, z: Tensor, tokens: tuple[int, ...], used: float, subject: str, numbers: Sequence[int] | None
+) -> str:
     """`subject` names the group that was rejected, when no token is wrong by itself."""
     size = f" ({used:,.{int(used < 10)}f}× the rounding budget)" if used < 1e9 else ""
     if subject:
         return f"No token is wrong by itself, but together {subject} are{size}."
     wrong = torch.zeros(p.tokens, dtype=torch.bool, device=z.device)
     wrong[list(tokens)] = True
-    who = (
-        f"Tokens {name_indices(tokens)} of {p.tokens} are" if len(tokens) > 1 else f"Token {tokens[0]} of {p.tokens} is"
-    )
+    named = name_indices([numbers[t] for t in tokens] if numbers else tokens)
+    among = f"the {p.tokens} judged" if numbers else p.tokens
+    who = f"Tokens {named} of {among} are" if len(tokens) > 1 else f"Token {named} of {among} is"
     shared = "" if wrong.all() else _slots(p, wrong) or _experts(p, wrong)
     return f"{who} wrong{size}{_columns(z[wrong])}{shared}."
 

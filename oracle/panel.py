@@ -1,5 +1,6 @@
 """A panel: the limits of every test for one set of tokens, learned from witnesses before any output is seen."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,10 +32,18 @@ class Panel:
     fit_limits: tuple[Tensor, ...]  # of tokens, of sets, of experts' shares
 
     @classmethod
-    def convene(cls, p: Problem, truth: Tensor, budget: Tensor, contract: Contract, all_tokens: int) -> "Panel":
-        """`p` may be some of `all_tokens` tokens; the false-alarm rate is shared among them all."""
+    def convene(
+        cls,
+        p: Problem,
+        truth: Tensor,
+        budget: Tensor,
+        contract: Contract,
+        all_tokens: int,
+        parts: Sequence[tuple[Problem, Contract]] = (),
+    ) -> "Panel":
+        """`p` may be some of `all_tokens` tokens, which share the false-alarm rate, and may be a sum of `parts`."""
         pairs = Pairs.of(p)
-        witnesses = witness_outputs(p, pairs, contract)
+        witnesses = witness_outputs(parts or [(p, contract)])
         z = witnesses.sub_(truth[:, None].to(witnesses.dtype)).div_(budget[:, None].to(witnesses.dtype))
         widening = z.square().mean(1).sqrt().clamp(min=1)
         usable = (widening.isfinite() & budget.isfinite()).all(1)
@@ -54,7 +63,8 @@ class Panel:
         fits = (all_tokens * scaled.shape[1], norms[1].numel(), norms[2].numel())
         # Rounded routing weights are most of the scatter along the output itself. But they are no matter of chance:
         # a kernel rounds them or does not. So they leave that scatter, and their true effect is allowed on top.
-        overlap = (scaled[:, -p.top_k :] * scaled[:, :1]).sum(2)
+        # On the input their effect is not linear, and they stay in it.
+        overlap = (scaled[:, -p.top_k :] * scaled[:, :1]).sum(2) * (not p.weight_on_input)
         drawn, nearest = routing_weight_errors(p, contract)
         projections[1][:, 0] -= sets @ (overlap[:, :, None] * drawn).sum(1)
         limits = tuple(map(fit_limits, projections, map(torch.sqrt, norms), fits))

@@ -17,7 +17,8 @@ _OPEN_GATE = 24  # from here on a sigmoid or erf is 1 in float32
 def probe_steps(p: Problem) -> Tensor | None:
     """[T, 1]: how close to the truth each row must be, if `p` is an exact probe. Else None."""
     plain_formula = not p.rank and all(q.bias is None for q in p.projections.values())
-    if not plain_formula or p.activation.name == "swiglu_oai" or not p.x.numel() or not _one_product(p.x):
+    plain_formula &= p.activation.name in ("silu", "gelu") and p.shared is None and not p.weight_on_input
+    if not plain_formula or not p.x.numel() or not _one_product(p.x):
         return None
     watch = _Watch()
     terms = expert_terms(p, Pairs.of(p), watch)[:, :, 0]

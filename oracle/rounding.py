@@ -22,6 +22,7 @@ class Contract:
     precision: Precision
     dtype: torch.dtype
     fp8_activations: bool = False
+    shrink_parts: int = 1  # the ranks that each shrink a slice of I for a fully sharded down adapter, and add up
 
     def declares(self, place: str) -> bool:
         return place in self.precision.rounds

@@ -17,6 +17,7 @@ class Verdict:
     max_z: float | None = None  # the largest error of an element, in units of its σ
     rms_z: float | None = None
     budget_used: float | None = None  # the largest statistic over its limit; above 1 fails
+    sampled: int | None = None  # how many tokens were judged, if not all
 
     def __bool__(self) -> bool:
         return self.status == "pass"

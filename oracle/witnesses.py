@@ -6,25 +6,31 @@ one loud channel can carry a row. `round(v·c)/c` keeps all that, while `c` make
 
 import functools
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moecheck.core.chunks import WITNESSES
 from moecheck.core.formats import FP8
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms, summed
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_input_scales
 
-WITNESSES = 64
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 
 
-def witness_outputs(p: Problem, pairs: Pairs, contract: Contract) -> Tensor:
-    """[T, WITNESSES, H]: outputs of as many correct kernels."""
-    how = _Rounding(contract, p.x.device)
-    return summed(expert_terms(p, pairs, how), how)
+def witness_outputs(parts: Sequence[tuple[Problem, Contract]]) -> Tensor:
+    """[T, WITNESSES, H]: outputs of as many correct kernels. Several parts are added up, as ranks add theirs."""
+    total = None
+    for p, contract in parts:
+        how = _Rounding(contract, p.x.device)
+        output = summed(expert_terms(p, Pairs.of(p), how), how)
+        total = output if total is None else how.round("output", total + output, "down")
+    assert total is not None
+    return total
 
 
 def routing_weight_errors(p: Problem, contract: Contract) -> tuple[Tensor, Tensor]:
@@ -41,7 +47,7 @@ class _Rounding(Arithmetic):
         coarse = contract.dtype != torch.float32 and device.type == "cpu" and not _cpu_matmul_is_reduced()
         super().__init__(WITNESSES, torch.float32 if coarse else torch.float64)
         self.contract, self.device = contract, device
-        self.merges_adapters = contract.declares("merged_weight")
+        self.merges_adapters, self.shrink_parts = contract.declares("merged_weight"), contract.shrink_parts
 
     def round(self, place: str, value: Tensor, grid: str) -> Tensor:
         to, phase = self.contract.format_at(place), _phases(grid, self.dtype, self.device)

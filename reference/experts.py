@@ -13,13 +13,18 @@ def layer(p: Problem) -> Tensor:
     """The layer's output, [T, H] in float64. With an expert map, this rank's partial sum."""
     experts = local_ids(p.topk_ids, p.expert_map)
     slots = token_slots(p.token_slot, p.slot_enabled)
+    weights = torch.where(experts >= 0, p.topk_weights, 0).double()
     outputs = p.x.new_zeros(p.tokens, p.top_k, p.hidden, dtype=torch.float64)
     for e in experts[experts >= 0].unique().tolist():
         token, choice = torch.where(experts == e)
         x, slot = p.x[token].double(), slots[token]
-        hidden = activate(p.activation, project(p.gate, e, x, slot), project(p.up, e, x, slot))
-        outputs[token, choice] = project(p.down, e, hidden, slot)
-    return combine(outputs, torch.where(experts >= 0, p.topk_weights, 0))
+        if p.weight_on_input:
+            x = x * weights[token, choice, None]
+        gate = None if p.gate is None else project(p.gate, e, x, slot)
+        outputs[token, choice] = project(p.down, e, activate(p.activation, gate, project(p.up, e, x, slot)), slot)
+    routed = combine(outputs, torch.ones_like(weights) if p.weight_on_input else weights)
+    shared = p.shared_layer()
+    return routed if shared is None else routed + layer(shared)
 
 
 def project(projection: Projection, e: int, v: Tensor, slot: Tensor) -> Tensor:
@@ -35,9 +40,9 @@ def project(projection: Projection, e: int, v: Tensor, slot: Tensor) -> Tensor:
     return out
 
 
-def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    """The formulas are in `Activation.__call__`."""
-    return activation(gate.double(), up.double())
+def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+    """The formulas are in `Activation`."""
+    return activation(None if gate is None else gate.double(), up.double())
 
 
 def combine(outputs: Tensor, topk_weights: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+from dataclasses import replace
 
 import torch
 
@@ -36,5 +37,54 @@ def dies_by_token_count(p):
     if p.tokens == 3:
         os._exit(0)
     if p.tokens == 4:
+        time.sleep(1000)
+    return right(p)
+
+
+def tiled_without_bias(p):
+    return right(p.with_projections(lambda _, q: replace(q, bias=None)))
+
+
+tiled_without_bias.supports = moecheck.Supports(hidden_multiple=128, intermediate_multiple=128, max_experts=8)
+
+
+def three_faults(p):
+    if not p.tokens:
+        raise ZeroDivisionError("no tokens")
+    unclamped = replace(p.activation, limit=float("inf"))
+    return right(replace(p, down=p.down.without_adapters(), activation=unclamped))
+
+
+def segfaults_with_adapters(p):
+    if p.slots:
+        ctypes.string_at(0)
+    return right(p)
+
+
+def prints_for_ever(p):
+    while True:
+        print("still here " * 1000)
+
+
+_hoard = []
+
+
+def leaks(p):
+    _hoard.append(torch.ones(50 * 2**20, dtype=torch.uint8, device=p.x.device))
+    return right(p)
+
+
+def leaks_without_end(p):
+    while True:
+        _hoard.append(torch.ones(2**24, dtype=torch.uint8))
+        time.sleep(0.005)
+
+
+def hangs_with_a_child(p):
+    """On the fourth call of a process, and only while a file called hang exists."""
+    _hoard.append(None)
+    if len(_hoard) == 4 and os.path.exists("hang"):
+        if os.fork():
+            os.rename("hang", "hanging")
         time.sleep(1000)
     return right(p)

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -6,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from moecheck import interpreter
 from moecheck.core.device import describe_device, pick_device
-from moecheck.core.memory import MemoryBudget, format_bytes, parse_bytes
+from moecheck.core.host import format_bytes, parse_bytes
+from moecheck.core.memory import MemoryBudget
+from tests import commands
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -41,6 +44,11 @@ def pytest_report_header(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def moecheck(tmp_path):
+    return functools.partial(commands.run, tmp_path)
 
 
 @pytest.fixture(scope="session")

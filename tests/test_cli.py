@@ -2,31 +2,16 @@
 
 import hashlib
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-BAD, EXAMPLE = ROOT / "tests/bad_targets.py", ROOT / "examples/my_layer.py"
+from moecheck import Case, Supports
+from tests.commands import BAD, EXAMPLE, ROOT, results
+
 # A preset at a small size: one case for each of --tokens.
 SMALL = ("--model", "olmoe", "--hidden", 64, "--intermediate", 32, "--experts", 8, "--slots", 2)
-
-
-@pytest.fixture
-def moecheck(tmp_path):
-    def run(*arguments):
-        command = [sys.executable, "-m", "moecheck", *map(str, arguments)]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "TMPDIR": str(tmp_path)}
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False, timeout=600)
-
-    return run
-
-
-def results(folder):
-    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
 def test_the_example_passes_and_leaves_a_record(moecheck, tmp_path, device):
@@ -34,9 +19,9 @@ def test_the_example_passes_and_leaves_a_record(moecheck, tmp_path, device):
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("interpreter" in done.stdout) == (device.type == "cpu")
     lines, run = results(tmp_path / "run"), json.loads((tmp_path / "run/run.json").read_text())
-    # A plain function has not opted into FP8 or other index layouts.
-    opt_in = ["fp8" in line["case"]["weight_format"] or line["case"]["indices"] != "int32" for line in lines]
-    assert [line["status"] for line in lines] == ["skip" if each else "pass" for each in opt_in]
+    declined = [Supports().refusal(Case.from_dict(line["case"])) for line in lines]
+    assert [line["status"] for line in lines] == ["skip" if each else "pass" for each in declined]
+    assert declined.count(None) >= 24
     assert len(lines) == run["cases"]
     assert {"tokens", "hidden", "intermediate", "experts", "top_k"} <= set(lines[0]["case"])
     assert {"target", "versions", "device", "commit", "dirty", "seed", "version"} <= set(run)
@@ -73,6 +58,14 @@ def test_a_target_that_raises_segfaults_exits_or_hangs_is_a_finding(moecheck, tm
     assert len(list((tmp_path / "run/failures").iterdir())) == 4
 
 
+def test_a_targets_limits_move_the_standard_cases_and_do_not_remove_them(moecheck):
+    done = moecheck(
+        "check", "--target", f"{BAD}:tiled_without_bias", "--shrink-time", 0, "--dtype", "fp16", "--slots", 0
+    )
+    assert done.returncode == 1
+    assert "missing bias term" in done.stdout
+
+
 def test_skips_are_never_passes(moecheck):
     done = moecheck("check", *SMALL, "--target", f"{BAD}:refuses_everything")
     assert done.returncode == 2
@@ -93,6 +86,13 @@ def test_skips_are_never_passes(moecheck):
         (("check", "--rank", 257), "from 1 to 256"),
         (("check", "--device", "cuda:99"), "cuda:99 was asked for"),
         (("check", "--model", "gpt-oss"), "is no folder, hub id"),
+        (("fuzz", "--tokens", 10**12), "tokens must be an integer from"),
+        (("fuzz", "--max-time", "soon"), "--max-time takes a time"),
+        (("fuzz", "--shard", "3/2"), "--shard i/n needs"),
+        (("fuzz", "--memory", "lots"), "--memory: 'lots'"),
+        (("fuzz", "--ledger", "absent.toml"), "cannot read absent.toml"),
+        (("fuzz", "--tokens", 2**24, "--hidden", 2**17, "--workers", 1), "no case has the pinned values"),
+        (("merge", ".", "--out", "all"), "cannot read run.json"),
         (("replay", "absent.json"), "cannot read absent.json"),
         (("faults", "--fault", "gremlin"), "there is no fault 'gremlin'"),
         (("bench", "--device", "cpu"), "bench needs a GPU"),

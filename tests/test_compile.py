@@ -1,12 +1,13 @@
 """Everything that runs on a GPU is compiled for sm_90, which needs no GPU."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 from moecheck import PRESETS, Case, build, optimized
-from moecheck.optimized import nvrtc
+from moecheck.optimized import nvrtc, stages
 from moecheck.optimized.align_cuda import compile_align
 from moecheck.optimized.tiling import gpu_tiling
 from tests.hopper import compiling_for_hopper
@@ -61,3 +62,13 @@ def test_the_router_compiles(name):
     with compiling_for_hopper() as kernels:
         optimized.route(PRESETS[name].router, torch.zeros(2, 8 * PRESETS[name].router.top_k))
     assert kernels[0].asm["cubin"].startswith(b"\x7fELF")
+
+
+def test_the_variants_of_the_formula_compile():
+    p = build(
+        Case(4, 256, 256, 4, 2, activation="relu2_no_mul", ranks=(16,), weight_on_input=True, shared_intermediate=256)
+    )
+    with compiling_for_hopper() as kernels:
+        optimized.MoELayer(replace(p, shared=None))(replace(p, shared=None), gpu_tiling(p.x.dtype, "plain", 1, 1, 16))
+        stages.combine(p, p.x.repeat(2, 1), p.x)
+    assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels)

@@ -1,14 +1,19 @@
 """Hostile memory, and the confirmation of marginal alarms."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from moecheck import Case, Verdict, reference
-from moecheck.core.target import FunctionTarget
+from moecheck import Case, Supports, Unsupported, Verdict, reference
+from moecheck.core import chunks
+from moecheck.core.target import FunctionTarget, PreparedTarget
 from moecheck.fuzz.hostile import PoisonedAllocations
 from moecheck.fuzz.trial import run_case, try_case
+from moecheck.oracle.sampled import sampled_tokens
 
 CASE = Case(5, 48, 32, 4, 2, ranks=(4,))
 
@@ -79,3 +84,51 @@ def test_a_marginal_alarm_is_confirmed_on_fresh_values(sizes, status):
 
     assert try_case(CASE, FunctionTarget(right), Scripted).status == status
     assert len(set(seeds)) == len(sizes)
+
+
+@pytest.mark.parametrize("shown", [lambda: None, lambda: (_ for _ in ()).throw(Unsupported("not here"))])
+def test_a_failure_stands_whatever_becomes_of_its_intermediates(shown, device, budget):
+    class Layer:
+        def __init__(self, p): ...
+
+        def __call__(self, p):
+            return right(p.without_adapters())
+
+        def intermediates(self, p):
+            return shown()
+
+    result = run_case(CASE, PreparedTarget(Layer), device, budget)
+    assert (result.status, result.signature) == ("fail", "adapter missing")
+
+
+@pytest.mark.parametrize(
+    ("beyond", "status"), [(right, "pass"), (lambda p: int("too many"), "skip"), (lambda p: -right(p), "fail")]
+)
+def test_one_past_a_limit_is_refused_or_right(beyond, status, device, budget):
+    target = FunctionTarget(beyond, Supports(max_experts=3))
+    assert run_case(replace(CASE, past_limit=True), target, device, budget).status == status
+
+
+def test_a_huge_case_is_judged_on_a_sample_and_says_so(device, budget, monkeypatch):
+    monkeypatch.setattr(chunks, "_MOST_OUTPUTS", 2**10)
+
+    def damaged(rows, value):
+        return run_case(
+            Case(5000, 32, 32, 2, 1),
+            FunctionTarget(lambda p: right(p).index_fill(0, torch.tensor(rows, device=device), value)),
+            device,
+            budget,
+        )
+
+    assert damaged([0, 4999], 0).reason.startswith("Tokens 0, 4999 of the 5")
+    assert "Token 2501 of the" in damaged([2501], torch.nan).reason
+    result = run_case(Case(5000, 32, 32, 2, 1), FunctionTarget(right), device, budget)
+    assert (result.status, result.reason) == (
+        "pass",
+        f"A sample of {result.sampled_tokens} of the 5,000 tokens was judged.",
+    )
+
+
+def test_the_sample_holds_both_sides_of_element_2_to_the_31():
+    shape = SimpleNamespace(tokens=600_000, hidden=4096, intermediate=64, top_k=2, rank=0)
+    assert {0, 2**18 - 1, 2**18, 2**19 - 1, 2**19, 599_999} <= set(sampled_tokens(shape))

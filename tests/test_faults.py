@@ -7,8 +7,8 @@ import pytest
 from moecheck import Case, build, judge
 from moecheck.core.target import PreparedTarget
 from moecheck.fuzz.faults import FAULTS, measuring
+from moecheck.fuzz.faults.full_model import FullStepwise
 from moecheck.fuzz.faults.in_triton import TritonLayer
-from moecheck.fuzz.faults.model import Model
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection
 from moecheck.fuzz.trial import run_case
@@ -21,13 +21,13 @@ SMALL_FIRST = sorted(STANDARD_CASES, key=lambda case: (case.tokens + case.expert
 def test_the_standard_cases_catch_it_and_name_no_wrong_cause(name, device):
     fault = FAULTS[name]
     if not measuring.runs_on(fault, device.type):
-        pytest.skip(f"shows only on {fault.needs}")
+        pytest.skip(f"needs: {fault.needs}")
     results = (measuring.on_cases(name, (case,), str(device))[0] for case in SMALL_FIRST)
     found = Detection.of(fault, [next(result for result in results if result.is_failure)])
     assert not found.wrong
 
 
-@pytest.mark.parametrize("twin", [Model, TritonLayer])
+@pytest.mark.parametrize("twin", [FullStepwise, TritonLayer])
 def test_the_kernels_that_faults_are_planted_in_are_right(twin, device, budget):
     target = PreparedTarget(twin, twin.supports, deterministic=True)
     results = [run_case(case, target, device, budget) for case in STANDARD_CASES if not twin.supports.refusal(case)]

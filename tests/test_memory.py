@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from moecheck import PRESETS, InputError, optimized
-from moecheck.core.memory import MemoryBudget, TooLarge, parse_bytes
+from moecheck.core.host import free_host_bytes, parse_bytes
+from moecheck.core.memory import MemoryBudget, TooLarge
 from moecheck.fuzz.trial import run_case
 
 
@@ -51,3 +52,14 @@ def test_sizes_are_parsed():
     assert [parse_bytes(text) for text in ("2GiB", "1.5 mb", "7")] == [2**31, 3 * 2**19, 7]
     with pytest.raises(InputError, match="not a size"):
         parse_bytes("-1G")
+
+
+def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path):
+    job = tmp_path / "sys/fs/cgroup/job"
+    files = {"memory.max": "1000", "memory.current": "700", "memory.stat": "anon 600\ninactive_file 50\n"}
+    for path, text in {job / name: text for name, text in (files | {"step/memory.max": "max"}).items()}.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/job/step\n")
+    assert free_host_bytes(tmp_path) == 350

@@ -1,7 +1,8 @@
 import pytest
 
 from moecheck import Case, InputError, Supports, load_target
-from moecheck.runs.planning import Pins, plan
+from moecheck.core.pins import Pins
+from moecheck.runs.planning import plan
 
 
 @pytest.mark.parametrize(
@@ -10,7 +11,7 @@ from moecheck.runs.planning import Pins, plan
         (Pins(tokens=(1, 16)), lambda case: case.tokens in (1, 16)),
         (Pins(slots=0), lambda case: not case.ranks),
         (Pins(slots=3, rank=5), lambda case: case.ranks == (5, 5, 5)),
-        (Pins(tp=3), lambda case: case.tp_size == 3),
+        (Pins(tp=3), lambda case: case.split.tp == 3),
         (Pins(fields={"hidden": 50, "intermediate": 7}), lambda case: (case.hidden, case.intermediate) == (50, 7)),
         (Pins(fields={"weight_format": "mxfp4"}), lambda case: case.weight_format == "mxfp4"),
         (Pins(fields={"experts": 2}), lambda case: case.experts == 2),
@@ -24,10 +25,9 @@ def test_a_pin_holds_for_every_standard_case(pins, holds):
 
 
 def test_the_ranks_of_a_split_cover_the_layer():
-    cases = plan(Pins(tokens=(4,), ep=3, tp=2), "cpu", "mixtral").cases
-    assert sorted((e, case.tp_rank) for case in cases for e in case.local_experts) == [
-        (e, rank) for e in range(8) for rank in (0, 1)
-    ]
+    (case,) = plan(Pins(tokens=(4,), ep=3, tp=2), "cpu", "mixtral").cases
+    assert case.split.world == 6
+    assert [e for rank in range(3) for e in case.split.local_experts(8, rank)] == list(range(8))
 
 
 def test_a_prompt_needs_a_checkpoint():
@@ -54,3 +54,8 @@ def test_a_target_file_is_read_afresh_and_may_import_its_neighbours(tmp_path):
         assert load_target(f"{tmp_path}/kernel.py:Mine").supports.max_rank == 5 + limit
     with pytest.raises(InputError, match="nothing called 'other'"):
         load_target(f"{tmp_path}/kernel.py:other")
+
+
+def test_a_misspelt_limit_is_refused():
+    with pytest.raises(InputError, match=r"Supports\.dtypes must list some of bfloat16"):
+        Supports(dtypes=("bf16",))

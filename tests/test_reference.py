@@ -42,3 +42,27 @@ def test_alignment_of_a_worked_example():
         [[-1] * 4, [0, 2, -1, -1]],
         [0, 4],
     ]
+
+
+def test_the_variants_against_the_formula_written_out():
+    case = Case(
+        5,
+        8,
+        6,
+        3,
+        2,
+        "float32",
+        activation="relu2_no_mul",
+        weight_on_input=True,
+        shared_intermediate=4,
+        negative_ids=True,
+    )
+    p = build(case)
+
+    def expert(layer, e, v):
+        return layer.down.dense(e).double() @ (layer.up.dense(e).double() @ v).clamp(min=0) ** 2
+
+    for t, x in enumerate(p.x.double()):
+        routed = [expert(p, e, w.double() * x) for e, w in zip(p.topk_ids[t], p.topk_weights[t], strict=True) if e >= 0]
+        assert (reference.layer(p)[t] - sum(routed, expert(p.shared, 0, x))).abs().max() < 1e-12
+    assert (p.topk_ids[2] == -1).all()

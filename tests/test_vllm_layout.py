@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moecheck import Case, InputError, build, from_vllm, reference
+from moecheck import Case, InputError, build, from_vllm, judge, reference
 
 
 def fused(gate, up, dim, interleaved):
@@ -41,3 +41,11 @@ def test_a_tensor_of_another_layout_is_named():
     w13 = torch.cat([p.gate.weight, p.up.weight], 1)
     with pytest.raises(InputError, match=r"down \(4, 64, 32\); got"):
         from_vllm(p.x, w13, p.down.weight.mT, p.topk_weights, p.topk_ids)
+
+
+def test_a_kernel_that_works_in_place_does_not_change_the_problem():
+    x, w13, w2, ids = torch.ones(2, 8), torch.ones(1, 8, 8), torch.ones(1, 8, 4), torch.zeros(2, 1, dtype=torch.int32)
+    p = from_vllm(x, w13, w2, torch.ones(2, 1), ids)
+    assert judge(p, x.zero_()).status == "fail"
+    with pytest.raises(InputError, match="topk_weights comes first"):
+        from_vllm(x, w13, w2, ids, torch.ones(2, 1))

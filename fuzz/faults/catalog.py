@@ -19,13 +19,18 @@ class Fault:
     description: str
     causes: tuple[str, ...]  # the diagnoses that would be true of its outputs
     layer: Any  # the class of a layer with the fault; its `twin` is the same layer without
-    needs: str = ""  # "cpu" if on a GPU it would corrupt the process; "cuda" if only a GPU can show it
+    # "cpu" if on a GPU it would corrupt the process; "cuda" if only a GPU can show it; "large" if only a huge case
+    needs: str = ""
     held_out: bool = False
 
     @property
     def target(self) -> Target:
-        """It declares no precision contract, so it is judged with the widest default budget."""
-        return PreparedTarget(self.layer, self.layer.supports, deterministic=True)
+        return as_target(self.layer)
+
+
+def as_target(layer: Any) -> Target:
+    """It declares no precision contract, so it is judged with the widest default budget."""
+    return PreparedTarget(layer, layer.supports, deterministic=True, memory=getattr(layer, "memory", None))
 
 
 FAULTS: dict[str, Fault] = {}

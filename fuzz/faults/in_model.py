@@ -23,7 +23,7 @@ class StaleTokenMap(Model):
     def slots(self, p: Problem) -> Tensor:
         now = super().slots(p)
         used, self.previous = now if self.previous is None else self.previous, now
-        return used
+        return torch.cat([used, now[len(used) :]])[: len(now)]
 
 
 @planted("slots", "SGLang 29468", "stale state")

@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 
 from moecheck.core.case import INDEX_LAYOUTS
+from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.target import Supports
 from moecheck.fuzz.faults.catalog import planted
@@ -31,11 +32,13 @@ class TritonLayer:
     def __call__(self, p: Problem) -> Tensor:
         if not p.tokens or not p.local_experts:
             return torch.zeros_like(p.x)
+        if triton.next_power_of_2(p.topk_ids.numel()) * triton.next_power_of_2(p.local_experts) > 2**15:
+            raise Unsupported("the alignment holds all pairs and experts in one tile")
         # The slots in the batch, −1 first if there are base tokens: up to L + 1 entries.
         active = p.token_slot.unique().int()
         with on_device(p.x.device):
             lists = self.align(p, None), self.align(p, active)
-            gate, up = (self.project(p, q, p.x, active, *lists).float() for q in (p.gate, p.up))
+            gate, up = (self.project(p, q, p.x, active, *lists).float() for q in list(p.projections.values())[:2])
             down = self.project(p, p.down, p.activation(gate, up).to(p.x.dtype), active, *lists)
         weighted = down.unflatten(0, p.topk_ids.shape) * p.topk_weights[:, :, None]
         return self.local_only(p, weighted).sum(1).to(p.x.dtype)
@@ -191,3 +194,10 @@ class Tf32ForFloat32(TritonLayer):
     """`tl.dot` is left at its default precision."""
 
     fault = "tf32-for-float32"
+
+
+@planted("overflow", "34279", "illegal memory access", "not finite", "out of bounds", needs="large")
+class OffsetsInInt32(TritonLayer):
+    """A weight's offset is computed in 32 bits."""
+
+    fault = "offsets-in-int32"

@@ -20,8 +20,9 @@ from moecheck.fuzz.faults.in_triton import TritonLayer
 from moecheck.fuzz.faults.rules import RULES
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY, random_case
 from moecheck.fuzz.hostile import PoisonedAllocations
+from moecheck.fuzz.parallel.examination import SplitExamination
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.trial import try_case
+from moecheck.fuzz.trial import examine, try_case
 from moecheck.oracle import expect
 
 ORACLE = "moecheck"  # with the default contract
@@ -72,8 +73,8 @@ def on_cases(name: str, cases: tuple[Case, ...], device: str) -> list[Result]:
 
 
 @functools.lru_cache(maxsize=64)
-def _examination(case: Case, device: str) -> Examination:
-    return Examination(generate(case, device), case.relations)
+def _examination(case: Case, device: str) -> Examination | SplitExamination:
+    return examine(case, device)
 
 
 def on_random_case(seed: int, names: tuple[str, ...], device: str) -> list[Sighting]:

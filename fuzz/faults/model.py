@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moecheck.core.case import FP8_BLOCK, INDEX_LAYOUTS, WEIGHT_FORMATS
+from moecheck.core.case import FP8_BLOCK, INDEX_LAYOUTS, WEIGHT_FORMATS, Case
 from moecheck.core.formats import FP8, FP8_MAX
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.target import Supports
@@ -35,6 +35,13 @@ class Model:
         self.p = p
         self.weights = {name: self.decode(q) for name, q in p.projections.items()}
         self.set_adapters(p)
+
+    @staticmethod
+    def memory(case: Case) -> int:
+        """Three decoded weights, and one gathered for each pair."""
+        pairs, H, I = max((case.tokens, *case.calls)) * case.top_k, case.hidden, case.intermediate
+        widest = max(H * I, H * case.shared_intermediate, 2 * max(H, I) * max(case.ranks, default=0))
+        return 4 * (4 * len(case.owned_experts) * H * I + pairs * widest)
 
     def set_adapters(self, p: Problem) -> None:
         self.adapters = {
@@ -116,9 +123,11 @@ class Model:
             return self.round("activation", value)
 
         f = self.p.activation
-        if f.name == "gelu":
+        if f.curve == "relu2":
+            return step(gate.relu().square()) * up
+        if f.curve == "gelu":
             return step(0.5 * gate * step(1 + step(torch.erf(step(gate * 0.5**0.5))))) * up
-        if f.name == "silu":
+        if f.curve == "silu":
             return step(gate * step(1 / (1 + torch.exp(-gate)))) * up
         gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
         return step(gate * step(1 / (1 + torch.exp(-step(f.alpha * gate))))) * step(up + 1)

@@ -79,7 +79,9 @@ def base_kernel(
     expert = tl.load(block_experts + tl.program_id(0))
     if expert < 0:
         return
-    pairs = tl.load(sorted_ids + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    pairs = tl.load(sorted_ids + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None].to(tl.int64)
+    if FAULT != "offsets-in-int32":
+        expert = expert.to(tl.int64)
     real = pairs < (P - 1 if FAULT == "last-pair-taken-for-padding" else P)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     acc = tl.zeros((BLOCK, TILE), tl.float32)

@@ -9,11 +9,14 @@ from moecheck.cli.bench import bench
 from moecheck.cli.check import check, replay
 from moecheck.cli.display import complain
 from moecheck.cli.doctor import doctor
+from moecheck.cli.exchange import export, judge
 from moecheck.cli.faults import faults
+from moecheck.cli.fuzz import fuzz, merge
 from moecheck.core.errors import InputError
+from moecheck.fuzz.campaign.cluster import LOCAL
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (check, replay, faults, bench, doctor):
+for command in (check, fuzz, replay, merge, export, judge, faults, bench, doctor):
     app.command()(command)
 
 
@@ -29,8 +32,12 @@ def _top(version: bool = typer.Option(False, "--version", help="Print the versio
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
+    for at, (word, following) in enumerate(zip(arguments, [*arguments[1:], "-"], strict=False)):
+        if word == "--ray" and following.startswith("-"):  # typer has no options whose value may be left out
+            arguments[at] = f"--ray={LOCAL}"
     try:
-        app(prog_name="moecheck")
+        app(arguments, prog_name="moecheck")
     except (InputError, OSError) as error:
         complain(str(error))
         sys.exit(2)

@@ -9,8 +9,9 @@ from moecheck.cli import options
 from moecheck.cli.display import say
 from moecheck.cli.options import Device
 from moecheck.core.errors import InputError
+from moecheck.core.pins import Pins
 from moecheck.core.presets import PRESETS, find_preset
-from moecheck.runs.planning import Pins, plan
+from moecheck.runs.planning import plan
 
 
 def bench(

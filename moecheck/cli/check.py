@@ -1,7 +1,8 @@
 """`moecheck check` and `moecheck replay`."""
 
-import shlex
+import contextlib
 import tempfile
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +12,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from typer import Argument, Option
 
 from moecheck.cli import options
-from moecheck.cli.display import TABLE_HEAD, console, say, show_failure, show_summary, table_row
-from moecheck.cli.options import Device, Memory, Out, TargetName, Timeout, pin
-from moecheck.core.case import ACTIVATIONS, DTYPES, WEIGHT_FORMATS
+from moecheck.cli.display import TABLE_HEAD, console, say, show_finding, show_verdict, table_row
+from moecheck.cli.options import Device, Memory, MinJudged, Out, TargetName, Timeout, pin
+from moecheck.core.pins import Pins
+from moecheck.core.supports import Supports
+from moecheck.fuzz.findings import Findings, investigate
+from moecheck.fuzz.record import Record, read_case
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.shrinking import shrink
+from moecheck.fuzz.tally import Tally
 from moecheck.fuzz.worker import Worker
-from moecheck.runs.outcome import counts, distinct_failures, exit_status
-from moecheck.runs.planning import Pins, Plan, plan
-from moecheck.runs.record import Record, read_case
+from moecheck.runs.planning import Plan, plan
 
 _MODEL = "A real model"
 
@@ -36,46 +38,33 @@ def check(
     prompt: Annotated[
         str | None, Option(help="Text whose activations and routing are used.", rich_help_panel=_MODEL)
     ] = None,
-    tokens: Annotated[str | None, pin("Such as 1,16,1024.")] = None,
-    dtype: Annotated[str | None, pin(", ".join(DTYPES))] = None,
-    slots: Annotated[int | None, pin("Adapter slots, 0 to 32.")] = None,
-    rank: Annotated[int | None, pin("Of every adapter, 1 to 256.")] = None,
-    ep: Annotated[int | None, pin("Judge each part of this many expert-parallel ranks.")] = None,
-    tp: Annotated[int | None, pin("Judge each part of this many tensor-parallel ranks.")] = None,
-    hidden: Annotated[int | None, pin("H")] = None,
-    intermediate: Annotated[int | None, pin("I")] = None,
-    experts: Annotated[int | None, pin("E")] = None,
-    top_k: Annotated[int | None, pin("k")] = None,
-    weight_format: Annotated[str | None, pin(", ".join(WEIGHT_FORMATS))] = None,
-    activation: Annotated[str | None, pin(", ".join(ACTIVATIONS))] = None,
-    fp8_activations: Annotated[
-        bool, Option("--fp8-activations", help="With FP8 weights.", rich_help_panel=options.PINS)
-    ] = False,
+    tokens: options.Tokens = None,
+    dtype: options.Dtype = None,
+    slots: options.Slots = None,
+    rank: options.Rank = None,
+    ep: options.Ep = None,
+    tp: options.Tp = None,
+    hidden: options.Hidden = None,
+    intermediate: options.Intermediate = None,
+    experts: options.Experts = None,
+    top_k: options.TopK = None,
+    weight_format: options.WeightFormat = None,
+    activation: options.ActivationName = None,
+    fp8_activations: options.Fp8Activations = False,
     seed: Annotated[int, pin("Of the generated values. Default: 0.")] = 0,
     device: Device = "auto",
     out: Out = None,
     case_timeout: Timeout = 300,
     memory: Memory = None,
-    min_judged: Annotated[str, Option(help="The share of accepted cases that a pass must have judged.")] = "90%",
+    min_judged: MinJudged = "90%",
     shrink_time: Annotated[float, Option(min=0, help="Seconds spent on making failing cases smaller.")] = 15,
 ) -> None:
     """Judge a target on the standard cases, or on a model's layer."""
-    fields = {
-        "dtype": next((name for name, short in DTYPES.items() if short == dtype), dtype),
-        "hidden": hidden,
-        "intermediate": intermediate,
-        "experts": experts,
-        "top_k": top_k,
-        "weight_format": weight_format,
-        "activation": activation,
-        "seed": seed,
-        "fp8_activations": fp8_activations or None,
-    }
-    given = {name: value for name, value in fields.items() if value is not None}
-    pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given)
+    given = options.fields(dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations)
+    pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given | {"seed": seed})
     layers, needed = options.integers(layer, "--layer"), options.share(min_judged, "--min-judged")
     with Worker(target, device, case_timeout, memory) as worker:
-        cases = plan(pins, worker.info["device_type"], model, layers, prompt)
+        cases = plan(pins, worker.info["device_type"], model, layers, prompt, Supports(**worker.info["supports"]))
         raise typer.Exit(_run(worker, cases, out, needed, shrink_time, {"command": "check", "seed": seed}))
 
 
@@ -98,17 +87,34 @@ def replay(
 def _run(
     worker: Worker, cases: Plan, out: Path | None, min_judged: float, shrink_time: float, facts: dict[str, Any]
 ) -> int:
-    record = Record(out) if out else None
     facts = {"target": worker.target, **facts, "started": datetime.now(UTC).isoformat(timespec="seconds")}
     facts |= {"cases": len(cases.cases), "notes": cases.notes}
     say(f"target  {worker.target}\ndevice  {worker.info['device']}")
     for note in cases.notes:
         say(f"values  {note}")
-    if record:
-        record.describe(facts | worker.info)
-        say(f"record  {out}" + (f" (the run that was there is now in {record.moved_to})" if record.moved_to else ""))
-    console.print("\n", TABLE_HEAD, sep="")
+    with contextlib.ExitStack() as stack:
+        record = stack.enter_context(Record(out)) if out else None
+        if record:
+            record.start_afresh()
+            record.describe(facts | worker.info)
+            say(
+                f"record  {out}" + (f" (the run that was there is now in {record.moved_to})" if record.moved_to else "")
+            )
+        results, tally = _table(worker, cases, record), Tally()
+        for result in results:
+            tally.add(result)
+        shortfall = tally.shortfall(min_judged)
+        status = 1 if tally.failures else 2 if shortfall else 0
+        if record:
+            record.describe(facts | worker.info | {"counts": tally.counts, "exit_status": status})
+        if tally.failures:
+            _report_failures(worker, results, record or Record(Path(tempfile.mkdtemp(prefix="moecheck-"))), shrink_time)
+    show_verdict(tally, status, worker.target, worker.info["device"], [*filter(None, [shortfall]), *_gaps(results)])
+    return status
 
+
+def _table(worker: Worker, cases: Plan, record: Record | None) -> list[Result]:
+    console.print("\n", TABLE_HEAD, sep="")
     results: list[Result] = []
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -120,23 +126,36 @@ def _run(
                 record.append(results[-1])
             console.print(table_row(results[-1]))
     say()
-
-    status = exit_status(results, min_judged)
-    if record:
-        record.describe(facts | worker.info | {"counts": counts(results), "exit_status": status})
-    if groups := distinct_failures(results):
-        keep = record or Record(Path(tempfile.mkdtemp(prefix="moecheck-")))
-        for group in groups:
-            _report_failure(worker, group, keep, shrink_time / len(groups))
-    show_summary(results, status, worker.target, worker.info["device"], min_judged)
-    return status
+    return results
 
 
-def _report_failure(worker: Worker, group: list[Result], record: Record, seconds: float) -> None:
-    first = group[0]
-    show_failure(worker.target, first, f"and {len(group) - 1} more like it" if len(group) > 1 else "")
-    shrunk = first if first.status == "timeout" else shrink(first, worker.run, seconds)
-    if shrunk is not first:
-        say(f"  Shrunk to {shrunk.case}")
-    path = record.save_failure(shrunk, first.case, worker.target)
-    say("  " + shlex.join(["moecheck", "replay", str(path), "--target", worker.target]) + "\n")
+def _gaps(results: list[Result]) -> list[str]:
+    """The main parts of the layer that some case had, and no judged case."""
+
+    def parts(result: Result) -> set[str]:
+        case = result.case
+        has = {"adapters": case.ranks, "biases": case.bias, "expert maps": case.local_experts}
+        return {case.dtype, case.weight_format, case.activation, *(name for name in has if has[name])}
+
+    judged = set().union(*(parts(each) for each in results if each.is_judged))
+    missed = set().union(*map(parts, results)) - judged
+    return [f"Never judged: {', '.join(sorted(missed))}."] if missed and judged else []
+
+
+def _report_failures(worker: Worker, results: list[Result], record: Record, seconds: float) -> None:
+    def work(result: Result) -> tuple[bool, int]:  # failures with a cause first, so that the others can join them
+        case = result.case
+        return not result.signature, (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate
+
+    findings, supports = Findings(), Supports(**worker.info["supports"])
+    for failure in sorted((each for each in results if each.is_failure), key=work):
+        findings.offer(failure)
+    deadline = time.monotonic() + seconds
+    while findings.waiting:
+        first = findings.waiting[0]
+        kinds = len({each.result.signature for each in findings.waiting})
+        share = 0 if first.result.status == "timeout" else (deadline - time.monotonic()) / kinds
+        findings.settle(first, investigate(first, worker.run, share, supports))
+    for finding in findings.found:
+        seen = next(each for each in results if each.case == finding.original)
+        show_finding(worker.target, finding, record.save_finding(finding, worker.target), seen)

@@ -1,14 +1,18 @@
 """Results on a terminal. Text that came from a user or a target is shown as text, never as markup or escapes."""
 
 import re
-from collections import Counter
+import shlex
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
+from moecheck.fuzz.findings import Finding
+from moecheck.fuzz.record import regression_test
 from moecheck.fuzz.result import Result
-from moecheck.runs.outcome import counts, judged_of_accepted
+from moecheck.fuzz.tally import Tally
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -35,31 +39,36 @@ def status_text(status: str, width: int = 0) -> Text:
 
 def table_row(result: Result) -> Text:
     figures = f"{_figure(result.budget_used):>7}{_figure(result.max_z):>8}{_figure(result.rms_z):>8}"
-    return Text.assemble(status_text(result.status, 13), f"{figures}{result.seconds:>6.1f}s  {result.case}")
+    sampled = f"  (judged on a sample of {result.sampled_tokens} tokens)" if result.sampled_tokens else ""
+    return Text.assemble(status_text(result.status, 13), f"{figures}{result.seconds:>6.1f}s  {result.case}{sampled}")
 
 
-def show_failure(target: str, result: Result, note: str = "") -> None:
-    console.print(
-        Text.assemble(status_text(result.status).plain.upper(), plain(f"  {target}  {result.case}"), style="bold"),
-        end="",
-    )
-    say(f"    {note}" if note else "", "dim")
+def show_finding(target: str, finding: Finding, path: Path, shown: Result | None = None) -> None:
+    """`shown` is the failure to describe, if not the shrunk one."""
+    result, shrunk = shown or finding.result, finding.result.case != finding.original
+    console.print(plain(f"{result.status.upper()}  {target}  {result.case}", "bold"), end="")
+    say(f"    and {finding.cases - 1} more like it" if finding.cases > 1 else "", "dim")
     for line in result.reason.splitlines():
         say(f"  {line}")
-
-
-def show_summary(results: Sequence[Result], status: int, target: str, device: str, min_judged: float) -> None:
-    unjudged = Counter((each.status, each.reason) for each in results if each.status != "pass" and not each.is_failure)
-    for (kind, reason), times in unjudged.items():
-        console.print(Text.assemble(status_text(kind), plain(f" ×{times}: {reason}")))
-    tally = ", ".join(f"{number} {kind}" for kind, number in counts(results).items())
-    word, colour = (("PASS", "bold green"), ("FAIL", "bold red"), ("NOT JUDGED", "bold yellow"))[status]
-    console.print(Text.assemble((word, colour), plain(f"  {target}: {tally}, on {device}")))
-    if status == 2:
-        judged, accepted = judged_of_accepted(results)
+    if finding.flaky:
         say(
-            f"  {judged} of the {accepted} cases accepted were judged; a pass needs {min_judged:.0%}, and at least one."
+            f"  Flaky: it failed {finding.failed} of {finding.runs} runs ({finding.failed / finding.runs:.0%}).",
+            "yellow",
         )
+    if shrunk:
+        say(f"  Shrunk to {finding.result.case}" if shown else f"  Shrunk from {finding.original}")
+    say("  " + shlex.join(["moecheck", "replay", str(path), "--target", target]) + "\n")
+    if shown is None:
+        say(textwrap.indent(regression_test(finding, target), "    "), "dim")
+
+
+def show_verdict(tally: Tally, status: int, target: str, device: str, notes: Sequence[str]) -> None:
+    for (kind, reason), times in tally.reasons.items():
+        console.print(Text.assemble(status_text(kind), plain(f" ×{times}: {reason}")))
+    word, colour = (("PASS", "bold green"), ("FAIL", "bold red"), ("NO PASS", "bold yellow"))[status]
+    console.print(Text.assemble((word, colour), plain(f"  {target}: {tally}, on {device}")))
+    for note in notes:
+        say(f"  {note}")
 
 
 def _figure(value: float | None) -> str:

@@ -10,6 +10,7 @@ from moecheck.cli.display import say
 from moecheck.cli.options import Device
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
+from moecheck.core.host import format_bytes
 from moecheck.core.presets import PRESETS
 from moecheck.fuzz.worker import Worker
 
@@ -34,7 +35,7 @@ def doctor(device: Device = "auto") -> None:
 
     from moecheck.core.device import describe_device, pick_device
     from moecheck.core.loading import registered_targets
-    from moecheck.core.memory import MemoryBudget, format_bytes
+    from moecheck.core.memory import MemoryBudget
 
     chosen = pick_device(device)
     say(f"\n{'device':<17}{describe_device(chosen)}")

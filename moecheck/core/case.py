@@ -20,8 +20,16 @@ FP8_FORMATS = ("fp8-tensor", "fp8-channel", "fp8-block")
 WEIGHT_FORMATS = ("plain", "mxfp4", *FP8_FORMATS)
 INDEX_LAYOUTS = ("int32", "int64", "strided")
 _PLAIN_ONLY_VALUES = ("constant", "positive", "cancelling")
-VALUES = ("unit", "outliers", "loud_token", "faint", *_PLAIN_ONLY_VALUES, "exact")
+VALUES = ("unit", "outliers", "heavy_tails", "loud_token", "faint", *_PLAIN_ONLY_VALUES, "exact")
 ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
+UNGATED_ACTIVATIONS = ("silu_no_mul", "gelu_no_mul", "relu2_no_mul")
+ALL_ACTIVATIONS = (*ACTIVATIONS, *UNGATED_ACTIVATIONS)
+ROUTINGS = ("uniform", "skewed", "hot", "sparse")
+TRANSPORTS = ("in-turn", "all-reduce", "all-to-all")
+MAX_CALLS = 16
+MAX_WORLD = 64
+# Parts of the formula, and forms of input, that a target gets only if it says that it takes them.
+OPT_INS = ("fp8_activations", "weight_on_input", "negative_ids", "strided_x")
 
 _RANGES = {
     "tokens": (0, 2**24),
@@ -29,15 +37,16 @@ _RANGES = {
     "intermediate": (1, 2**17),
     "experts": (1, 2**16),
     "top_k": (1, 64),
+    "shared_intermediate": (0, 2**17),
     "tp_size": (1, 1024),
     "seed": (0, 2**63 - 1),
 }
-_CHOICES: dict[str, Collection[str]] = {
+CHOICES: dict[str, Collection[str]] = {
     "dtype": DTYPES,
     "weight_format": WEIGHT_FORMATS,
-    "activation": ACTIVATIONS,
+    "activation": ALL_ACTIVATIONS,
     "assignment": ("mixed", "single"),
-    "routing": ("uniform", "skewed"),
+    "routing": ROUTINGS,
     "values": VALUES,
     "indices": INDEX_LAYOUTS,
 }
@@ -55,6 +64,44 @@ class Source:
         _require_int("source.layer", self.layer, 0, 2**16)
         if not isinstance(self.model, str) or not isinstance(self.prompt, str | None):
             raise InputError("source.model and source.prompt must be text")
+
+
+@dataclass(frozen=True)
+class Split:
+    """A layer spread over `ep · tp` ranks, which are judged each and together. Rank `r` is `divmod(r, tp)`."""
+
+    ep: int = 1
+    tp: int = 1
+    owners: tuple[int, ...] = ()  # the expert-parallel rank of each expert; empty for contiguous, even runs
+    sharded_adapters: bool = False
+    transport: str = "in-turn"
+
+    def __post_init__(self) -> None:
+        _require_int("split.ep", self.ep, 1, MAX_WORLD)
+        _require_int("split.tp", self.tp, 1, MAX_WORLD // self.ep)
+        if not isinstance(self.owners, list | tuple):
+            raise InputError(f"split.owners must be a list of integers; got {self.owners!r:.60}")
+        for owner in self.owners:
+            _require_int("each of split.owners", owner, 0, self.ep - 1)
+        object.__setattr__(self, "owners", tuple(self.owners))
+        if not isinstance(self.sharded_adapters, bool) or (self.sharded_adapters and self.tp == 1):
+            raise InputError("split.sharded_adapters must be true or false, and true only with a tp above 1")
+        if self.transport not in TRANSPORTS:
+            raise InputError(f"split.transport must be one of {', '.join(TRANSPORTS)}; got {self.transport!r:.60}")
+
+    @property
+    def world(self) -> int:
+        return self.ep * self.tp
+
+    def local_experts(self, experts: int, ep_rank: int) -> tuple[int, ...]:
+        if self.owners:
+            return tuple(e for e, owner in enumerate(self.owners) if owner == ep_rank)
+        return tuple(range(experts * ep_rank // self.ep, experts * (ep_rank + 1) // self.ep))
+
+    def __str__(self) -> str:
+        parts = [f"ep={self.ep}" + " placed" * bool(self.owners)] * (self.ep > 1)
+        parts += [f"tp={self.tp}" + " sharded" * self.sharded_adapters] * (self.tp > 1)
+        return " ".join(parts + [self.transport] * (self.transport != "in-turn")) or "one rank"
 
 
 @dataclass(frozen=True)
@@ -83,26 +130,38 @@ class Case:
     fp8_activations: bool = False
     indices: str = "int32"
     relations: bool = False
+    weight_on_input: bool = False
+    shared_intermediate: int = 0
+    negative_ids: bool = False
+    strided_x: bool = False
+    calls: tuple[int, ...] = ()
+    split: Split | None = None
+    past_limit: bool = False
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             _require_int(name, getattr(self, name), low, high)
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             value = getattr(self, name)
             if not isinstance(value, str) or value not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r:.60}")
-        for name in ("bias", "fp8_activations", "relations"):
+        for name in ("bias", "relations", "past_limit", *OPT_INS):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false; got {getattr(self, name)!r:.60}")
         if not isinstance(self.source, Source | None):
             raise InputError("source must be an object with model, layer and prompt")
+        if not isinstance(self.split, Split | None):
+            raise InputError("split must be an object with ep and tp")
         _require_int("tp_rank", self.tp_rank, 0, self.tp_size - 1)
         self._freeze_list("ranks", 1, MAX_RANK, distinct=False)
         self._freeze_list("disabled", 0, self.slots - 1, distinct=True)
         if self.local_experts is not None:
             self._freeze_list("local_experts", 0, self.experts - 1, distinct=True)
+        self._freeze_list("calls", *_RANGES["tokens"], distinct=False)
         self._check_sizes_agree()
         self._check_kinds_agree()
+        if self.split is not None:
+            self._check_split(self.split)
 
     def _freeze_list(self, name: str, low: int, high: int, distinct: bool) -> None:
         values = getattr(self, name)
@@ -119,17 +178,22 @@ class Case:
             raise InputError(f"ranks lists {self.slots} adapter slots; the limit is {MAX_SLOTS}")
         if self.top_k > self.experts:
             raise InputError(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
-        if self.intermediate % self.tp_size:
-            raise InputError(f"tp_size ({self.tp_size}) must divide intermediate ({self.intermediate})")
-        shard = self.intermediate // self.tp_size
-        if self.weight_format == "mxfp4" and (self.hidden % MXFP4_BLOCK or shard % MXFP4_BLOCK):
-            raise InputError(
-                f"mxfp4 needs hidden ({self.hidden}) and each rank's intermediate ({shard}) "
-                f"to be multiples of {MXFP4_BLOCK}"
-            )
+        if len(self.calls) > MAX_CALLS:
+            raise InputError(f"calls lists {len(self.calls)} calls; the limit is {MAX_CALLS}")
+        if self.hidden % (step := size_step(self.weight_format, 1)):
+            raise InputError(f"{self.weight_format} needs hidden ({self.hidden}) to be a multiple of {step}")
+        step, ranks = size_step(self.weight_format, self.tp), f" on {self.tp} tensor-parallel ranks" * (self.tp > 1)
+        for name in ("intermediate", "shared_intermediate"):
+            if (size := getattr(self, name)) % step:
+                raise InputError(f"{self.weight_format}{ranks} needs {name} ({size}) to be a multiple of {step}")
 
-        if self.weight_format == "fp8-block" and self.tp_size > 1 and shard % FP8_BLOCK:
-            raise InputError(f"fp8-block needs each rank's intermediate ({shard}) to be a multiple of {FP8_BLOCK}")
+    def _check_split(self, split: Split) -> None:
+        if self.local_experts is not None or self.tp_size > 1 or self.relations or self.calls:
+            raise InputError("split covers all ranks, so it cannot go with local_experts, tp_size, relations or calls")
+        if split.owners and len(split.owners) != self.experts:
+            raise InputError(f"split.owners must list each of the {self.experts} experts; it has {len(split.owners)}")
+        if split.sharded_adapters and (not self.ranks or max(self.ranks) % split.tp or self.hidden % split.tp):
+            raise InputError("split.sharded_adapters needs adapters, and tp to divide hidden and the largest rank")
 
     def _check_kinds_agree(self) -> None:
         if self.fp8_activations and self.weight_format not in FP8_FORMATS:
@@ -138,20 +202,44 @@ class Case:
             raise InputError(f"values {self.values!r} needs plain weights; weight_format is {self.weight_format}")
         if self.values in (*_PLAIN_ONLY_VALUES, "exact") and self.source is not None:
             raise InputError(f"values {self.values!r} sets the weights, so it cannot go with a source")
+        if self.source is not None and self.shared_intermediate:
+            raise InputError("shared_intermediate cannot go with a source: only routed experts are read")
+        if self.values == "exact" and (self.weight_on_input or self.shared_intermediate or self.calls):
+            raise InputError("values 'exact' allows no weight_on_input, shared_intermediate or calls")
         if self.values == "exact" and (
             self.ranks
             or self.bias
             or self.top_k > MAX_EXACT_TOP_K
-            or self.activation == "swiglu_oai"
+            or self.activation not in ("silu", "gelu")
             or self.weight_format == "mxfp4"
         ):
             raise InputError(
-                f"values 'exact' allows no adapters, bias, mxfp4, swiglu_oai or top_k over {MAX_EXACT_TOP_K}"
+                f"values 'exact' needs silu or gelu, and no adapters, bias, mxfp4 or top_k over {MAX_EXACT_TOP_K}"
             )
 
     @property
     def slots(self) -> int:
         return len(self.ranks)
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in ACTIVATIONS
+
+    @property
+    def tp(self) -> int:
+        """How many ranks share I, whether the case is one of them or all."""
+        return self.tp_size if self.split is None else self.split.tp
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the base weights with their scales, before any tensor-parallel cut."""
+        experts = self.experts if self.local_experts is None else len(self.local_experts)
+        elements = (2 + self.gated) * self.hidden * (experts * self.intermediate + self.shared_intermediate)
+        return int(elements * {"plain": self.item_bytes, "mxfp4": 17 / 32}.get(self.weight_format, 1.01))
 
     @property
     def owned_experts(self) -> tuple[int, ...]:
@@ -161,12 +249,15 @@ class Case:
     @property
     def id(self) -> str:
         """A short name. Fields at their default are left out, so adding a field renames no case."""
-        values = asdict(self)
-        chosen = {f.name: values[f.name] for f in fields(self) if values[f.name] != f.default}
-        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:10]
+        return hashlib.sha256(json.dumps(self._chosen(), sort_keys=True).encode()).hexdigest()[:10]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **asdict(self)}
+    def _chosen(self) -> dict[str, Any]:
+        values = asdict(self)
+        return {f.name: values[f.name] for f in fields(self) if values[f.name] != f.default}
+
+    def to_dict(self, brief: bool = False) -> dict[str, Any]:
+        """`brief` leaves out the fields that are at their default."""
+        return {"version": FORMAT_VERSION, **(self._chosen() if brief else asdict(self))}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
@@ -177,10 +268,12 @@ class Case:
             raise InputError("a case must be a JSON object")
         data = dict(data)
         version = data.pop("version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+        if type(version) is not int or version != FORMAT_VERSION:
             raise InputError(f"the case has version {version!r:.60}; this moecheck reads {FORMAT_VERSION}")
         if isinstance(data.get("source"), dict):
             data["source"] = Source(**_known_fields(Source, data["source"]))
+        if isinstance(data.get("split"), dict):
+            data["split"] = Split(**_known_fields(Split, data["split"]))
         return cls(**_known_fields(cls, data))
 
     @classmethod
@@ -204,8 +297,22 @@ class Case:
             parts.append(f"{len(self.local_experts)} local{first}")
         if self.tp_size > 1:
             parts.append(f"tp {self.tp_rank}/{self.tp_size}")
-        parts += [name for name in (self.values, self.indices) if name not in ("unit", "int32")]
+        if self.split:
+            parts.append(str(self.split))
+        if self.shared_intermediate:
+            parts.append(f"shared={self.shared_intermediate}")
+        if self.calls:
+            parts.append("then T=" + ",".join(map(str, self.calls)))
+        kinds = (self.routing, self.assignment, self.values, self.indices)
+        parts += [name for name in kinds if name not in ("uniform", "mixed", "unit", "int32")]
+        parts += [name.replace("_", " ") for name in (*OPT_INS[1:], "past_limit") if getattr(self, name)]
         return "  ".join(parts + ["+relations"] * self.relations)
+
+
+def size_step(weight_format: str, parts: int) -> int:
+    """What a size must be a multiple of, to be cut into that many parts."""
+    block = MXFP4_BLOCK if weight_format == "mxfp4" else FP8_BLOCK if weight_format == "fp8-block" and parts > 1 else 1
+    return parts * block
 
 
 def parse_json(text: str | bytes, what: str) -> Any:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moecheck.core.chunks import GENERATOR_ELEMENTS
+
 Axis = int | Sequence[int]  # a size, or the indices wanted along that axis
 
 _WORD = 2**32 - 1
-# Values are made in pieces whose int64 temporaries fit a CPU's cache, or keep a GPU busy between launches.
-CHUNK_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Stream:
         for key in keys[:-1]:
             rows = _mix(rows[:, None] ^ key).flatten()
         out = torch.empty(len(rows), len(keys[-1]), dtype=dtype, device=self.device)
-        step = max(1, CHUNK_ELEMENTS.get(self.device.type, 2**20) // max(1, out.shape[1]))
+        step = max(1, GENERATOR_ELEMENTS.get(self.device.type, 2**20) // max(1, out.shape[1]))
         for start in range(0, len(rows), step):
             out[start : start + step] = convert(_mix(rows[start : start + step, None] ^ keys[-1]))
         return out.view([len(key) for key in keys])

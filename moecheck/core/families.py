@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moecheck.core.case import Case
 from moecheck.core.counter import Stream
-from moecheck.core.problem import Problem, Projection
+from moecheck.core.problem import Problem, Projection, SharedExpert
 
 Tokens = tuple[Tensor, Tensor, Tensor]  # x, topk_ids, topk_weights
 
@@ -29,11 +29,13 @@ def reshaped(p: Problem, values: str) -> Problem:
         return change(tensor) * 2.0 ** -(tensor.shape[-1].bit_length() // 2)
 
     def projection(q: Projection) -> Projection:
-        return Projection(
-            summand(q.weight), None, _apply(change, q.bias), *(_apply(summand, f) for f in (q.lora_a, q.lora_b))
-        )
+        a, b = (_apply(summand, factor) for factor in (q.lora_a, q.lora_b))
+        return Projection(summand(q.weight), None, _apply(change, q.bias), a, b)
 
-    return replace(p, x=change(p.x), gate=projection(p.gate), up=projection(p.up), down=projection(p.down))
+    shared = p.shared and SharedExpert(
+        p.shared.gate and projection(p.shared.gate), projection(p.shared.up), projection(p.shared.down)
+    )
+    return replace(p.with_projections(lambda _, q: projection(q)), x=change(p.x), shared=shared)
 
 
 def _apply(change: Callable[[Tensor], Tensor], tensor: Tensor | None) -> Tensor | None:
@@ -43,16 +45,17 @@ def _apply(change: Callable[[Tensor], Tensor], tensor: Tensor | None) -> Tensor 
 def _cancelling(p: Problem) -> Problem:
     """`x` has a large offset that the two halves of each weight row cancel, and odd experts undo even ones."""
     half, pairs = p.hidden // 2, p.local_experts // 2
-    gate, up, down = (q.weight.clone() for q in p.projections.values())
-    for weight in (gate, up):
-        weight[..., half : 2 * half] = -weight[..., :half]
-    for weight, sign in ((gate, 1), (up, 1), (down, -1)):
-        weight[1::2] = sign * weight[: 2 * pairs : 2]
+
+    def cancelling(name: str, q: Projection) -> Projection:
+        weight = q.weight.clone()
+        if name != "down":
+            weight[..., half : 2 * half] = -weight[..., :half]
+        weight[1::2] = (-1 if name == "down" else 1) * weight[: 2 * pairs : 2]
+        return replace(q, weight=weight)
+
     x = p.x.clone()
     x[:, : 2 * half] += 16
-    return replace(
-        p, x=x, gate=replace(p.gate, weight=gate), up=replace(p.up, weight=up), down=replace(p.down, weight=down)
-    )
+    return replace(p.with_projections(cancelling), x=x)
 
 
 def exact_probe(case: Case, like: dict[str, Projection], tokens: Tokens) -> tuple[dict[str, Projection], Tokens]:

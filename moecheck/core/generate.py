@@ -16,7 +16,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.families import exact_probe, reshaped
 from moecheck.core.formats import FP8, TORCH_DTYPES, fp8_scale_shape
 from moecheck.core.parallel import expert_map, tensor_shard
-from moecheck.core.problem import Problem, Projection
+from moecheck.core.problem import Problem, Projection, SharedExpert
 
 # Under the clamped activation, one gate row and one up row in 16 are 2³ times louder and so pass the limit.
 _LOUD_PERIOD, _LOUD_EXPONENT = 16, 3
@@ -28,7 +28,7 @@ def generate(case: Case, device: torch.device | str = "cpu") -> Problem:
     if case.source is not None:
         raise InputError("this case takes its weights from a checkpoint: use moecheck.build(case)")
     device = torch.device(device)
-    base = {name: _base_projection(case, name, device) for name in ("gate", "up", "down")}
+    base = _base_projections(case, device, case.owned_experts)
     tokens = inputs(case, device)
     if case.values == "exact":
         base, tokens = exact_probe(case, base, tokens)
@@ -40,30 +40,50 @@ def assemble(
 ) -> Problem:
     """Put the case's adapters and parallel split on top of base projections and `(x, topk_ids, topk_weights)`."""
     x, topk_ids, topk_weights = tokens
-    gate, up, down = (_with_adapters(case, name, base[name], x.device) for name in ("gate", "up", "down"))
+    adapted = {name: _with_adapters(case, name, q, x.device) for name, q in base.items()}
     enabled = [slot not in case.disabled for slot in range(case.slots)]
     whole = Problem(
-        x,
-        topk_ids,
-        topk_weights,
-        gate,
-        up,
-        down,
-        activation,
+        *(x, _with_gaps(case, topk_ids), topk_weights, adapted.get("gate"), adapted["up"], adapted["down"], activation),
         token_slot=_token_slots(case, x.device),
         slot_enabled=torch.tensor(enabled, dtype=torch.bool, device=x.device),
         expert_map=None if case.local_experts is None else expert_map(case.experts, case.local_experts, x.device),
         fp8_activations=case.fp8_activations,
+        weight_on_input=case.weight_on_input,
+        shared=_shared_expert(case, x.device),
     )
-    return _laid_out(tensor_shard(reshaped(whole, case.values), case.tp_rank, case.tp_size), case.indices)
+    return _laid_out(tensor_shard(reshaped(whole, case.values), case.tp_rank, case.tp_size), case)
 
 
-def _laid_out(p: Problem, indices: str) -> Problem:
-    if indices == "int64":
+def later_call(case: Case, p: Problem, number: int) -> Problem:
+    """The layer of `p` on the fresh tokens of `case.calls[number]`, which take the slots in another order."""
+    fresh = replace(case, tokens=case.calls[number], seed=(case.seed + (number + 1) * 2**48) % 2**63)
+    x, topk_ids, topk_weights = inputs(fresh, p.x.device)
+    slots = _token_slots(fresh, p.x.device).roll(number + 1)
+    changed = replace(p, x=x, topk_ids=_with_gaps(fresh, topk_ids), topk_weights=topk_weights, token_slot=slots)
+    return _laid_out(changed, case)
+
+
+def _with_gaps(case: Case, topk_ids: Tensor) -> Tensor:
+    """With `negative_ids`, a quarter of the pairs have no expert, as have the very first and all of token 2."""
+    if not case.negative_ids:
+        return topk_ids
+    gaps = Stream(case.seed, "gaps", topk_ids.device).words(*topk_ids.shape) % 4 == 0
+    gaps[:1, :1] = gaps[2:3] = True
+    return topk_ids.masked_fill(gaps, -1)
+
+
+def _laid_out(p: Problem, case: Case) -> Problem:
+    def strided(
+        tensor: Tensor,
+    ) -> Tensor:  # the first columns of a wider tensor, whose others hold other tokens' values
+        return torch.cat([tensor, tensor.roll(1, 0)], 1)[:, : tensor.shape[1]]
+
+    if case.strided_x:
+        p = replace(p, x=strided(p.x))
+    if case.indices == "int64":
         return replace(p, topk_ids=p.topk_ids.long(), token_slot=p.token_slot.long())
-    if indices == "strided":  # the first k columns of wider tensors, whose other columns hold other tokens' values
-        ids, weights = (torch.cat([t, t.roll(1, 0)], 1)[:, : p.top_k] for t in (p.topk_ids, p.topk_weights))
-        return replace(p, topk_ids=ids, topk_weights=weights)
+    if case.indices == "strided":
+        return replace(p, topk_ids=strided(p.topk_ids), topk_weights=strided(p.topk_weights))
     return p
 
 
@@ -72,6 +92,10 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     x = Stream(case.seed, "x", device).bell(case.tokens, case.hidden, std=1.0, dtype=torch.float32)
     if case.values == "outliers":  # as in real models, a few channels are 16 times the rest
         x *= torch.where(torch.arange(case.hidden, device=device) % 64 == 3, 8.0, 0.5)
+    elif case.values == "heavy_tails":  # each doubling of an element is a quarter as likely as the last
+        x *= Stream(case.seed, "tails", device).fill(
+            x.shape, torch.float32, lambda words: 2 ** torch.stack([words < 2**32 // 4**n for n in range(1, 6)]).sum(0)
+        )
     elif case.values == "loud_token":  # as in real models too, the first token is 6,000 times the rest
         x[:1] *= 6000
     elif case.values == "faint":  # puts the activation's result among float16's subnormals
@@ -82,6 +106,10 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         for draw in ("second", "third"):
             again = Stream(case.seed, f"scores.{draw}", device).words(case.tokens, range(0, case.experts, 8))
             scores[:, ::8] = torch.maximum(scores[:, ::8], again)
+    elif case.routing == "hot":  # every token takes the last expert
+        scores[:, -1] = 2**32
+    elif case.routing == "sparse":  # two experts in three get nothing, unless top-k needs them
+        scores[:, 1::3] += 2**32
     # The expert's id in the low bits leaves no ties for a device to break in its own way.
     scores.mul_(2**16).add_(torch.arange(case.experts, device=device))
     topk_ids = scores.topk(case.top_k, dim=1).indices.int()
@@ -97,10 +125,21 @@ def _unit_exponent(terms: int) -> int:
     return -(terms.bit_length() // 2)
 
 
-def _base_projection(case: Case, name: str, device: torch.device) -> Projection:
+def _base_projections(case: Case, device: torch.device, experts: tuple[int, ...]) -> dict[str, Projection]:
+    return {name: _base_projection(case, name, device, experts) for name in ("gate", "up", "down")[not case.gated :]}
+
+
+def _shared_expert(case: Case, device: torch.device) -> SharedExpert | None:
+    """Only the rank that owns expert 0 has it. Its values are those of an expert past the last possible one."""
+    if not case.shared_intermediate or 0 not in case.owned_experts:
+        return None
+    base = _base_projections(replace(case, intermediate=case.shared_intermediate, bias=False), device, (2**16,))
+    return SharedExpert(base.get("gate"), base["up"], base["down"])
+
+
+def _base_projection(case: Case, name: str, device: torch.device, experts: tuple[int, ...]) -> Projection:
     out, n = (case.hidden, case.intermediate) if name == "down" else (case.intermediate, case.hidden)
-    experts, dtype = case.owned_experts, TORCH_DTYPES[case.dtype]
-    exponent = _unit_exponent(n)
+    dtype, exponent = TORCH_DTYPES[case.dtype], _unit_exponent(n)
     loud = slice(0)
     if case.activation == "swiglu_oai":
         if name == "down":

@@ -56,6 +56,8 @@ def as_target(thing: Any) -> Target:
             if not isinstance(value, kind):
                 raise InputError(f"a target's {name} must be a {kind.__name__}; got {value!r:.60}")
             declared[name] = getattr(thing, name)
+    if callable(getattr(thing, "memory", None)):
+        declared["memory"] = thing.memory
     if hasattr(thing, "prepare"):
         return PreparedTarget(thing.prepare, **declared)
     if callable(thing):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moecheck.core.problem import Problem, Projection
+from moecheck.core.problem import Group, Problem, Projection, SharedExpert
 
 
 def expert_map(experts: int, local: Sequence[int], device: torch.device | str) -> Tensor:
@@ -14,6 +14,20 @@ def expert_map(experts: int, local: Sequence[int], device: torch.device | str) -
     mapping = torch.full((experts,), -1, dtype=torch.int32)
     mapping[list(local)] = torch.arange(len(local), dtype=torch.int32)
     return mapping.to(device)
+
+
+def expert_shard(p: Problem, local: Sequence[int]) -> Problem:
+    """The part of a whole layer on the rank with those experts. The owner of expert 0 has the shared one too."""
+    index = list(local)
+
+    def pick(tensor: Tensor | None, dim: int) -> Tensor | None:
+        return None if tensor is None else tensor[(slice(None),) * dim + (index,)].contiguous()
+
+    def owned(_: str, q: Projection) -> Projection:
+        return Projection(q.weight[index], pick(q.scales, 0), pick(q.bias, 0), pick(q.lora_a, 1), pick(q.lora_b, 1))
+
+    mapping = expert_map(p.experts, local, p.x.device)
+    return replace(p.with_projections(owned), expert_map=mapping, shared=p.shared if 0 in local else None)
 
 
 def tensor_shard(p: Problem, rank: int, size: int) -> Problem:
@@ -38,4 +52,34 @@ def tensor_shard(p: Problem, rank: int, size: int) -> Problem:
         scales, bias, lora_a = cut_scales(q.scales, 2), q.bias if rank == 0 else None, cut_if_any(q.lora_a, 3)
         return Projection(cut(q.weight, 2), scales, bias, lora_a, q.lora_b)
 
-    return replace(p, gate=outputs(p.gate), up=outputs(p.up), down=inputs(p.down))
+    shared = p.shared and SharedExpert(
+        p.shared.gate and outputs(p.shared.gate), outputs(p.shared.up), inputs(p.shared.down)
+    )
+    return replace(p, gate=p.gate and outputs(p.gate), up=outputs(p.up), down=inputs(p.down), shared=shared)
+
+
+def fully_sharded(p: Problem, group: Group) -> Problem:
+    """A tensor shard that also holds only its share of the factors which `tensor_shard` replicates."""
+
+    def share(name: str, q: Projection) -> Projection:
+        if q.lora_a is None or q.lora_b is None:
+            return q
+        a, b = (factor.chunk(group.size, 2)[group.rank].contiguous() for factor in (q.lora_a, q.lora_b))
+        a, b = (q.lora_a, b) if name == "down" else (a, q.lora_b)
+        return replace(q, lora_a=a, lora_b=b, adapter_shards=group.size)
+
+    return replace(tensor_shard(p, group.rank, group.size).with_projections(share), tp_group=group)
+
+
+def fully_sharded_part(p: Problem, rank: int, size: int) -> Problem:
+    """An unsharded problem with the answer that such a rank owes.
+
+    That is its slice of the down product, and in its own columns the down adapter's term for the whole of I.
+    """
+    weight, lora_b = p.down.weight.clone(), None if p.down.lora_b is None else p.down.lora_b.clone()
+    for other in set(range(size)) - {rank}:
+        weight.view(torch.uint8).chunk(size, 2)[other].zero_()
+        if lora_b is not None:
+            lora_b.chunk(size, 2)[other].zero_()
+    down = replace(p.down, weight=weight, lora_b=lora_b, bias=p.down.bias if rank == 0 else None)
+    return replace(p, down=down, shared=tensor_shard(p, rank, size).shared)

@@ -3,9 +3,9 @@
 T tokens, E experts, k experts a token, H hidden size, I intermediate size, L adapter slots, R largest rank.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ class Projection:
     bias: Tensor | None = None  # [E_local, out]
     lora_a: Tensor | None = None  # [L, E_local, R, in], zero past a slot's rank
     lora_b: Tensor | None = None  # [L, E_local, out, R]
+    # Above 1, the adapters are fully sharded: gate and up hold that share of A's ranks, and down of B's outputs.
+    adapter_shards: int = 1
 
     def __post_init__(self) -> None:
         _expect("weight", self.weight, ("E_local", "out", "in"))
@@ -47,7 +49,9 @@ class Projection:
             raise InputError("lora_a and lora_b go together")
         if self.lora_a is not None and self.lora_b is not None:
             _expect("lora_a", self.lora_a, ("L", E, "R", n))
-            _expect("lora_b", self.lora_b, (self.lora_a.shape[0], E, out, self.rank))
+            L, _, R, _ = self.lora_a.shape
+            if self.lora_b.shape != (L, E, out, R * self.adapter_shards):
+                _expect("lora_b", self.lora_b, (L, E, out // self.adapter_shards, R))
 
     @property
     def format(self) -> str:
@@ -61,7 +65,7 @@ class Projection:
 
     @property
     def rank(self) -> int:
-        return 0 if self.lora_a is None else self.lora_a.shape[2]
+        return 0 if self.lora_b is None else self.lora_b.shape[3]
 
     def dense(self, e: int | slice | Tensor) -> Tensor:
         """Local expert `e`'s weight as float32 [out, in]."""
@@ -73,7 +77,42 @@ class Projection:
         return decode_mxfp4(self.weight[e], self.scales[e])
 
     def without_adapters(self) -> "Projection":
-        return replace(self, lora_a=None, lora_b=None)
+        return replace(self, lora_a=None, lora_b=None, adapter_shards=1)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedExpert:
+    """An expert that every token passes through with a weight of one. It has its own I, and no adapters."""
+
+    gate: Projection | None  # each with E_local = 1
+    up: Projection
+    down: Projection
+
+    def __post_init__(self) -> None:
+        if any(q.shape[0] != 1 or q.rank for q in self.projections.values()):
+            raise InputError("the projections of a shared expert hold one expert each, and no adapters")
+
+    @property
+    def projections(self) -> dict[str, Projection]:
+        return _present(self.gate, self.up, self.down)
+
+
+class Group(Protocol):
+    """The tensor-parallel ranks that share fully sharded adapters. All must make the same calls."""
+
+    rank: int
+    size: int
+    process_group: Any  # torch.distributed's, or None where the ranks run in turn
+
+    def all_gather(self, tensor: Tensor, dim: int = -1) -> Tensor:
+        """Every rank's tensor, joined along `dim` in the order of the ranks."""
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's tensor."""
+
+
+def _present(gate: Projection | None, up: Projection, down: Projection) -> dict[str, Projection]:
+    return ({} if gate is None else {"gate": gate}) | {"up": up, "down": down}
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +122,7 @@ class Problem:
     x: Tensor  # [T, H]
     topk_ids: Tensor  # [T, k] int32, global expert ids
     topk_weights: Tensor  # [T, k] float32
-    gate: Projection  # out, in = I, H
+    gate: Projection | None  # out, in = I, H; None with an ungated activation
     up: Projection  # out, in = I, H
     down: Projection  # out, in = H, I
     activation: Activation
@@ -93,13 +132,20 @@ class Problem:
     # The inputs of the base matmuls are rounded to FP8, scaled so that the largest is 448: of each 128 where the
     # weight has a scale for each 128 inputs, else of the row. Adapters get them unrounded.
     fp8_activations: bool = False
+    weight_on_input: bool = False  # an expert gets `w · x`, and its output is not weighted
+    shared: SharedExpert | None = None  # its output is added to each token's
+    tp_group: Group | None = None  # given with fully sharded adapters
 
     def __post_init__(self) -> None:
-        E, I, H = self.gate.shape
+        if self.activation.gated == (self.gate is None):
+            raise InputError(f"{self.activation.name} takes {'a' if self.activation.gated else 'no'} gate projection")
+        E, I, H = (self.gate or self.up).shape
         _expect("x", self.x, ("T", H))
         if self.x.dtype not in (*TORCH_DTYPES.values(), torch.float64):
             raise InputError(f"x must be {', '.join(TORCH_DTYPES)}; got {self.x.dtype}")
         _expect("topk_ids", self.topk_ids, (self.tokens, "k"))
+        if self.topk_ids.is_floating_point() or not self.topk_ids.shape[1]:
+            raise InputError("topk_ids must hold integers, and at least one for each token")
         _expect("topk_weights", self.topk_weights, tuple(self.topk_ids.shape))
         _expect("token_slot", self.token_slot, (self.tokens,))
         _expect("slot_enabled", self.slot_enabled, ("L",))
@@ -118,7 +164,7 @@ class Problem:
 
     @property
     def projections(self) -> dict[str, Projection]:
-        return {"gate": self.gate, "up": self.up, "down": self.down}
+        return _present(self.gate, self.up, self.down)
 
     @property
     def tokens(self) -> int:
@@ -130,7 +176,7 @@ class Problem:
 
     @property
     def intermediate(self) -> int:
-        return self.gate.shape[1]
+        return self.up.shape[1]
 
     @property
     def top_k(self) -> int:
@@ -138,7 +184,7 @@ class Problem:
 
     @property
     def local_experts(self) -> int:
-        return self.gate.shape[0]
+        return self.up.shape[0]
 
     @property
     def experts(self) -> int:
@@ -152,15 +198,36 @@ class Problem:
     def rank(self) -> int:
         return max(projection.rank for projection in self.projections.values())
 
+    def with_projections(self, change: Callable[[str, Projection], Projection]) -> "Problem":
+        """The problem with `change(name, projection)` in place of each routed projection."""
+        changed: dict[str, Any] = {name: change(name, q) for name, q in self.projections.items()}
+        return replace(self, **changed)
+
     def without_adapters(self) -> "Problem":
+        bare = self.with_projections(lambda _, q: q.without_adapters())
+        return replace(bare, token_slot=torch.full_like(self.token_slot, -1), slot_enabled=self.slot_enabled[:0])
+
+    def shared_layer(self) -> "Problem | None":
+        """The shared expert as a layer of its own, with one expert."""
+        if self.shared is None:
+            return None
+        ids = self.x.new_zeros(self.tokens, 1, dtype=torch.int32)
         return replace(
             self,
-            gate=self.gate.without_adapters(),
-            up=self.up.without_adapters(),
-            down=self.down.without_adapters(),
-            token_slot=torch.full_like(self.token_slot, -1),
+            **vars(self.shared),
+            topk_ids=ids,
+            topk_weights=torch.ones_like(ids, dtype=torch.float32),
+            token_slot=ids[:, 0] - 1,
             slot_enabled=self.slot_enabled[:0],
+            expert_map=None,
+            weight_on_input=False,
+            shared=None,
+            tp_group=None,
         )
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Every tensor, under a name such as `up.lora_a` or `shared.down.weight`."""
+        return dict(_named_tensors(self, ""))
 
     def select(self, tokens: Tensor | slice) -> "Problem":
         """The same layer on some of the tokens."""
@@ -183,7 +250,16 @@ class Problem:
                 raise InputError(f"{name} holds a value outside −1 to {limit - 1}")
 
 
-_Tensors = TypeVar("_Tensors", Problem, Projection)
+_Tensors = TypeVar("_Tensors", bound=Problem | SharedExpert | Projection)
+
+
+def _named_tensors(owner: _Tensors, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    for field in fields(owner):
+        value = getattr(owner, field.name)
+        if isinstance(value, Tensor):
+            yield prefix + field.name, value
+        elif isinstance(value, Projection | SharedExpert):
+            yield from _named_tensors(value, f"{prefix}{field.name}.")
 
 
 def _map_tensors(owner: _Tensors, change: Callable[[Tensor], Tensor]) -> _Tensors:
@@ -192,7 +268,7 @@ def _map_tensors(owner: _Tensors, change: Callable[[Tensor], Tensor]) -> _Tensor
         value = getattr(owner, field.name)
         if isinstance(value, Tensor):
             changed[field.name] = change(value)
-        elif isinstance(value, Projection):
+        elif isinstance(value, Projection | SharedExpert):
             changed[field.name] = _map_tensors(value, change)
     return replace(owner, **changed)
 

@@ -6,60 +6,10 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from moecheck.core.case import ACTIVATIONS, DTYPES, Case
+from moecheck.core.case import Case
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-
-
-@dataclass(frozen=True)
-class Supports:
-    """A target's limits. A case outside them is skipped. The defaults are what a plain function gets."""
-
-    dtypes: tuple[str, ...] = tuple(DTYPES)
-    weight_formats: tuple[str, ...] = ("plain", "mxfp4")
-    activations: tuple[str, ...] = ACTIVATIONS
-    bias: bool = True
-    expert_map: bool = True
-    hidden_multiple: int = 1
-    intermediate_multiple: int = 1
-    max_experts: int | None = None
-    max_slots: int | None = None
-    max_rank: int | None = None
-    fp8_activations: bool = False
-    indices: tuple[str, ...] = ("int32",)  # also "int64" and "strided"
-    cuda_graphs: bool = False  # a call can be captured, and a replay sees `set_adapters`
-
-    def refusal(self, case: Case) -> str | None:
-        """Why the target does not take `case`, or None if it does."""
-        for value, allowed in (
-            (case.dtype, self.dtypes),
-            (case.weight_format, self.weight_formats),
-            (case.activation, self.activations),
-        ):
-            if value not in allowed:
-                return f"{value} is not supported"
-        if case.indices not in self.indices:
-            return f"{case.indices} indices are not supported"
-        if case.fp8_activations and not self.fp8_activations:
-            return "FP8 activations are not supported"
-        if case.bias and not self.bias:
-            return "biases are not supported"
-        if case.local_experts is not None and not self.expert_map:
-            return "expert maps are not supported"
-        for name, size, multiple in (
-            ("H", case.hidden, self.hidden_multiple),
-            ("I", case.intermediate // case.tp_size, self.intermediate_multiple),
-        ):
-            if size % multiple:
-                return f"{name} must be a multiple of {multiple}"
-        for name, size, limit in (
-            ("experts", case.experts, self.max_experts),
-            ("slots", case.slots, self.max_slots),
-            ("rank", max(case.ranks, default=0), self.max_rank),
-        ):
-            if limit is not None and size > limit:
-                return f"the limit on {name} is {limit}"
-        return None
+from moecheck.core.supports import Supports
 
 
 class Layer(Protocol):
@@ -74,6 +24,8 @@ class Layer(Protocol):
 
 @runtime_checkable
 class Target(Protocol):
+    """It may also have `memory(case)`: the most bytes that it allocates for that case."""
+
     @property
     def supports(self) -> Supports: ...
 
@@ -96,6 +48,7 @@ class FunctionTarget:
     supports: Supports = Supports()
     precision: Precision = Precision()
     deterministic: bool = False
+    memory: Callable[[Case], int] | None = None
 
     def prepare(self, p: Problem) -> Layer:
         return self
@@ -115,3 +68,4 @@ class PreparedTarget:
     supports: Supports = Supports()
     precision: Precision = Precision()
     deterministic: bool = False
+    memory: Callable[[Case], int] | None = None

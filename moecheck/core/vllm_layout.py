@@ -35,7 +35,14 @@ def from_vllm(
     fp8_activations: bool = False,
     interleaved: bool | None = None,
 ) -> Problem:
-    """The rows of `w13` are gate's and then up's, or `interleaved` with gate even: the default for `swigluoai`."""
+    """The rows of `w13` are gate's and then up's, or `interleaved` with gate even: the default for `swigluoai`.
+
+    `hidden_states` is copied, so call this before a kernel that works in place.
+    """
+    if not isinstance(activation, str | Activation):
+        raise InputError(f"activation must be a name such as 'silu', or an Activation; got {activation!r:.60}")
+    if topk_ids.is_floating_point():
+        raise InputError(f"topk_ids is {topk_ids.dtype}: topk_weights comes first, and then topk_ids")
     if isinstance(activation, str):
         activation = Activation("swiglu_oai" if activation == "swigluoai" else activation)
     if interleaved is None:
@@ -44,6 +51,8 @@ def from_vllm(
         raise InputError(f"w13 must be [E, 2I, H]; got {list(w13.shape)}")
 
     def halves(tensor: Tensor | None, dim: int) -> Sequence[Tensor | None]:
+        if tensor is not None and tensor.ndim <= dim:
+            raise InputError(f"a tensor of shape {list(tensor.shape)} has no dimension for the rows of w13")
         if tensor is None or tensor.shape[dim] == 1:  # one scale for both
             return tensor, tensor
         if tensor.shape[dim] % 2:
@@ -62,7 +71,7 @@ def from_vllm(
         raise InputError("adapters need token_lora_mapping: each token's slot, or −1")
     none = torch.full(topk_ids.shape[:1], -1, device=topk_ids.device)
     return Problem(
-        *(hidden_states, topk_ids.int(), topk_weights.float(), gate, up, down, activation),
+        *(hidden_states.detach().clone(), topk_ids.int(), topk_weights.float(), gate, up, down, activation),
         token_slot=(none if token_lora_mapping is None else token_lora_mapping).int(),
         slot_enabled=none.new_ones(slots).bool() if adapter_enabled is None else adapter_enabled[:slots].bool(),
         expert_map=None if expert_map is None else expert_map.int(),

@@ -1,42 +1,19 @@
 """From the options of `moecheck check` to its cases."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from moecheck.core.case import FP8_BLOCK, FP8_FORMATS, MAX_SLOTS, MXFP4_BLOCK, Case
+from moecheck.core.case import FP8_FORMATS, MAX_SLOTS, Case, Split, size_step
 from moecheck.core.errors import InputError
+from moecheck.core.pins import Pins
 from moecheck.core.presets import find_preset
+from moecheck.core.supports import Supports
+from moecheck.fuzz.search.space import Space
 from moecheck.runs.standard import STANDARD_CASES
 
 _MODEL_TOKENS = {"cpu": (1, 4), "cuda": (1, 16, 1024)}
 _MODEL_RANKS = (16,) * 6
-_MAX_RANKS_OF_A_SPLIT = 1024
-
-
-@dataclass(frozen=True)
-class Pins:
-    """What the user fixed. Everything else keeps each case's own value."""
-
-    tokens: tuple[int, ...] = ()
-    slots: int | None = None
-    rank: int | None = None
-    ep: int | None = None
-    tp: int | None = None
-    fields: dict[str, Any] = field(default_factory=dict)  # any other fields of `Case`
-
-    def __post_init__(self) -> None:
-        if self.slots is not None and not 0 <= self.slots <= MAX_SLOTS:
-            raise InputError(f"--slots must be from 0 to {MAX_SLOTS}; got {self.slots}")
-        if min(self.ep or 1, self.tp or 1) < 1 or 0 in (self.ep, self.tp):
-            raise InputError("--ep and --tp must be at least 1")
-        if (self.ep or 1) * (self.tp or 1) > _MAX_RANKS_OF_A_SPLIT:
-            raise InputError(f"--ep times --tp must be at most {_MAX_RANKS_OF_A_SPLIT}")
-        # Each value is tried by itself on a roomy case, so that an impossible one is refused before any work.
-        roomy = Case(1, 32, 32, 2**16, 1, weight_format="fp8-tensor", ranks=(1 if self.rank is None else self.rank,))
-        values: list[tuple[str, Any]] = [*self.fields.items(), *(("tokens", tokens) for tokens in self.tokens)]
-        for name, value in values:
-            replace(roomy, **{name: value})
 
 
 @dataclass(frozen=True)
@@ -46,8 +23,14 @@ class Plan:
 
 
 def plan(
-    pins: Pins, device_type: str, model: str | None = None, layers: tuple[int, ...] = (), prompt: str | None = None
+    pins: Pins,
+    device_type: str,
+    model: str | None = None,
+    layers: tuple[int, ...] = (),
+    prompt: str | None = None,
+    supports: Supports | None = None,
 ) -> Plan:
+    """The standard cases are moved to the nearest that `supports` takes, as far as the pins let them."""
     preset = find_preset(model) if model else None
     if (layers or prompt is not None) and (preset or not model):
         raise InputError("--layer and --prompt need --model with a checkpoint: a folder or a hub id")
@@ -61,7 +44,32 @@ def plan(
     else:
         base = _from_checkpoint(model, layers, prompt, tokens if pins.tokens or prompt is None else ())
     cases = dict.fromkeys(each for case in base.cases for each in _pinned(case, pins))
+    if supports and not model:
+        cases = dict.fromkeys(_within(case, supports, pins) for case in cases)
     return replace(base, cases=tuple(cases))
+
+
+def _within(case: Case, supports: Supports, pins: Pins) -> Case:
+    """A case that is there for an opt-in, or that would need a pin changed, stays as it is and is skipped."""
+    changes: dict[str, Any] = {"bias": case.bias and supports.bias}
+    if case.dtype not in supports.dtypes:
+        changes["dtype"] = supports.dtypes[case.tokens % len(supports.dtypes)]
+    if case.gated and case.activation not in supports.activations:
+        changes["activation"] = supports.activations[case.tokens % len(supports.activations)]
+    if case.weight_format not in (*FP8_FORMATS, *supports.weight_formats):
+        changes["weight_format"] = supports.weight_formats[0]
+    if case.indices == "int32":
+        changes["indices"] = supports.indices[0]
+    experts = min(case.experts, supports.max_experts or case.experts)
+    ranks = tuple(min(rank, supports.max_rank or rank) for rank in case.ranks[: supports.max_slots])
+    changes |= {"experts": experts, "top_k": min(case.top_k, experts), "ranks": ranks}
+    changes["disabled"] = tuple(slot for slot in case.disabled if slot < len(ranks))
+    changes["local_experts"] = case.local_experts and tuple(e for e in case.local_experts if e < experts)
+    try:
+        moved = Space(supports, pins).aligned(case, changes)
+    except InputError:
+        return case
+    return moved if pins.hold_for(moved) and not supports.refusal(moved) else case
 
 
 def _from_checkpoint(model: str, layers: tuple[int, ...], prompt: str | None, tokens: tuple[int, ...]) -> Plan:
@@ -95,23 +103,23 @@ def _fitted(case: Case, pins: Pins) -> Case:
         values["top_k"] = min(values["top_k"], values["experts"])
     elif "experts" not in pins.fields:
         values["experts"] = max(values["top_k"], values["experts"])
-    tp = pins.tp or (1 if "intermediate" in pins.fields else case.tp_size)
+    if pins.ep or pins.tp or pins.slots is not None or pins.rank or set(pins.fields) - {"seed", "dtype"}:
+        values["split"] = None  # a standard split fits only the sizes that it was made for
+    tp = pins.tp or (1 if "intermediate" in pins.fields or pins.ep else case.tp_size)
     sizes = {"hidden": 1, "intermediate": tp}
     if "weight_format" not in pins.fields:
-        if any(pins.fields.get(name, 0) % (parts * _block(case.weight_format, parts)) for name, parts in sizes.items()):
+        if any(pins.fields.get(name, 0) % size_step(case.weight_format, parts) for name, parts in sizes.items()):
             values["weight_format"] = "plain"
     for name, parts in sizes.items():
         if name not in pins.fields:
-            values[name] += -values[name] % (parts * _block(values["weight_format"], parts))
+            values[name] += -values[name] % size_step(values["weight_format"], parts)
+    values["shared_intermediate"] = case.shared_intermediate + -case.shared_intermediate % size_step(
+        values["weight_format"], tp
+    )
     if values["weight_format"] not in FP8_FORMATS:
         values["fp8_activations"] = False
     local = case.local_experts and tuple(e for e in case.local_experts if e < values["experts"])
     return replace(case, **values, local_experts=local, tp_size=tp, tp_rank=min(case.tp_rank, tp - 1))
-
-
-def _block(weight_format: str, parts: int) -> int:
-    """What each of `parts` slices of a size must be a multiple of."""
-    return MXFP4_BLOCK if weight_format == "mxfp4" else FP8_BLOCK if weight_format == "fp8-block" and parts > 1 else 1
 
 
 def _pinned(case: Case, pins: Pins) -> Iterator[Case]:
@@ -121,16 +129,8 @@ def _pinned(case: Case, pins: Pins) -> Iterator[Case]:
     if pins.rank is not None:
         ranks = (pins.rank,) * len(ranks)
     case = replace(case, **pins.fields, ranks=ranks, disabled=tuple(s for s in case.disabled if s < len(ranks)))
-    placements = [case.local_experts] if pins.ep is None else _placements(case.experts, pins.ep)
-    shards = [(case.tp_size, case.tp_rank)] if pins.tp is None else [(pins.tp, rank) for rank in range(pins.tp)]
+    if pins.ep or pins.tp:
+        split = Split(pins.ep or 1, pins.tp or 1)
+        case = replace(case, split=split, local_experts=None, tp_size=1, tp_rank=0, relations=False, calls=())
     for tokens in pins.tokens or (case.tokens,):
-        for local in placements:
-            for size, rank in shards:
-                yield replace(case, tokens=tokens, local_experts=local, tp_size=size, tp_rank=rank)
-
-
-def _placements(experts: int, ranks: int) -> list[tuple[int, ...] | None]:
-    """Contiguous runs of experts, as even as they can be."""
-    if ranks == 1:
-        return [None]
-    return [tuple(range(experts * rank // ranks, experts * (rank + 1) // ranks)) for rank in range(ranks)]
+        yield replace(case, tokens=tokens)

@@ -1,6 +1,6 @@
 """The cases of `moecheck check`: small enough for the interpreter, and each there for a reason."""
 
-from moecheck.core.case import Case
+from moecheck.core.case import Case, Split
 
 # Positional fields: tokens, hidden, intermediate, experts, top_k.
 STANDARD_CASES = (
@@ -44,6 +44,15 @@ STANDARD_CASES = (
     Case(12, 272, 144, 3, 2, weight_format="fp8-block", ranks=(8,), fp8_activations=True),
     Case(272, 272, 144, 2, 2, weight_format="fp8-block", values="exact", fp8_activations=True),
     Case(80, 80, 48, 4, 3, weight_format="fp8-tensor", values="exact", fp8_activations=True),
+    # More opt-ins: the formula's variants, −1 experts behind a map, a strided x, and fully sharded adapters.
+    Case(7, 64, 32, 4, 2, ranks=(4,), weight_on_input=True),
+    Case(7, 64, 32, 4, 2, activation="relu2_no_mul", ranks=(4,), shared_intermediate=48),
+    Case(7, 64, 32, 4, 2, negative_ids=True, strided_x=True, local_experts=(2, 3)),
+    Case(4, 32, 64, 2, 1, bias=True, ranks=(2,), split=Split(tp=2, sharded_adapters=True)),
+    Case(4, 32, 64, 2, 1, ranks=(8,), split=Split(tp=2, sharded_adapters=True)),
+    # All the ranks of a round-robin placement, and their sum; more calls on one layer, as long and longer.
+    Case(6, 64, 32, 4, 2, ranks=(4,), split=Split(ep=2, owners=(0, 1, 0, 1))),
+    Case(3, 64, 32, 4, 2, ranks=(4,), calls=(3, 9)),
     # No tokens.
     Case(0, 64, 64, 4, 2, ranks=(8,)),
 )

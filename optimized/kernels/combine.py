@@ -10,7 +10,8 @@ from moecheck.optimized.kernels.align import local_experts
 def combine_kernel(
     outputs: tl.tensor,  # [T, k, H]; rows of pairs with no local expert were never written
     topk_ids: tl.tensor,  # [T, k]
-    topk_weights: tl.tensor,  # [T, k]
+    topk_weights: tl.tensor,  # [T, k]; None if they were applied to the input
+    shared: tl.tensor,  # [T, H] or None
     expert_map: tl.tensor,  # [E] or None
     out: tl.tensor,  # [T, H]
     T: tl.tensor,
@@ -29,5 +30,11 @@ def combine_kernel(
         pairs = tokens * k + choice
         local = local_experts(topk_ids, expert_map, pairs, tokens < T, E) >= 0
         row = tl.load(outputs + pairs[:, None] * H + columns[None, :], local[:, None] & inside, 0.0)
-        total += row.to(tl.float32) * tl.load(topk_weights + pairs, local, 0.0).to(tl.float32)[:, None]
+        if topk_weights is None:
+            total += row.to(tl.float32)
+        else:
+            total += row.to(tl.float32) * tl.load(topk_weights + pairs, local, 0.0).to(tl.float32)[:, None]
+    if shared is not None:
+        at = tokens[:, None] * H + columns[None, :]
+        total += tl.load(shared + at, (tokens < T)[:, None] & inside, 0.0).to(tl.float32)
     tl.store(out + tokens[:, None] * H + columns[None, :], total, (tokens < T)[:, None] & inside)

@@ -63,7 +63,17 @@ def _accumulate(
 
 
 @triton.jit
-def _scale_and_bias(acc: tl.tensor, matrix: tl.tuple, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _scale_and_bias(
+    acc: tl.tensor,
+    matrix: tl.tuple,
+    at: tl.tensor,
+    inside: tl.tensor,
+    input_weights: tl.tensor,
+    pairs: tl.tensor,
+    P: tl.tensor,
+) -> tl.tensor:
+    if input_weights is not None:
+        acc *= tl.load(input_weights + pairs, pairs < P, 0.0).to(tl.float32)[None, :]
     if matrix.row_scales is not None:
         acc *= tl.load(matrix.row_scales + at, inside, 0.0)[:, None]
     if matrix.bias is not None:
@@ -88,8 +98,9 @@ def _lowest_bit(word: tl.tensor) -> tl.tensor:
 def project_kernel(
     v: tl.tensor,  # [T, K] for gate and up; [P, K] for down, with P = T·k pairs
     v_scales: tl.tensor,  # [rows of v, steps or 1] if v is FP8, else None
-    first: tl.tuple,  # a packing.Matrix: gate, or down
+    first: tl.tuple,  # a packing.Matrix: gate, an ungated up, or down
     second: tl.tuple,  # up, or None
+    input_weights: tl.tensor,  # [P]: routing weights that scale v; else None
     out: tl.tensor,  # [P, N]
     sorted_ids: tl.tensor,  # [blocks · PAIRS]
     block_experts: tl.tensor,  # [blocks]
@@ -122,10 +133,10 @@ def project_kernel(
     pairs = tl.load(sorted_ids + block * PAIRS + tl.arange(0, PAIRS))
     outputs = tl.program_id(0) % tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     DTYPE: tl.constexpr = v.dtype.element_ty
-    GATED: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = second is not None
 
     FP8_ROWS: tl.constexpr = v_scales is not None
-    row = (pairs // k if GATED else pairs).to(tl.int64)
+    row = (pairs if ACTIVATION is None else pairs // k).to(tl.int64)
     v_rows = v + row[None, :] * K
     acc = tl.zeros((OUTPUTS, PAIRS), tl.float32)
     up = tl.zeros((OUTPUTS, PAIRS), tl.float32)
@@ -142,9 +153,9 @@ def project_kernel(
         if GATED:
             tile = _weight_tile(second, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
             up = _accumulate(up, tile, rows, second.block_scales, at, outputs < N, scales, FP8_ROWS)
-    acc = _scale_and_bias(acc, first, expert * N + outputs, outputs < N)
+    acc = _scale_and_bias(acc, first, expert * N + outputs, outputs < N, input_weights, pairs, P)
     if GATED:
-        up = _scale_and_bias(up, second, expert * N + outputs, outputs < N)
+        up = _scale_and_bias(up, second, expert * N + outputs, outputs < N, input_weights, pairs, P)
 
     if shrunk is not None:
         # The expand is a few more steps of the matmul, one for each adapter in the block, with the rows of
@@ -169,5 +180,7 @@ def project_kernel(
 
     if GATED:
         acc = activate(acc, up, alpha, limit, ACTIVATION)
+    elif ACTIVATION is not None:
+        acc = activate(acc, 1.0, alpha, limit, ACTIVATION)
     out_at = pairs.to(tl.int64)[None, :] * N + outputs[:, None]
     tl.store(out + out_at, acc, (pairs < P)[None, :] & (outputs < N)[:, None])

@@ -8,6 +8,7 @@ import triton.language as tl
 def shrink_kernel(
     v: tl.tensor,  # [P / pairs_per_row, K]
     lora_a: tl.tensor,  # [L, E, R, K]; for gate and up, R spans both
+    input_weights: tl.tensor,  # [P]: routing weights that scale v; else None
     out: tl.tensor,  # [P, R]; rows of base tokens stay unwritten
     sorted_ids: tl.tensor,  # [L, blocks · PAIRS]
     block_experts: tl.tensor,  # [L, blocks]
@@ -37,5 +38,7 @@ def shrink_kernel(
         rows = tl.load(v_rows + depth[None, :], (pairs < P)[:, None] & (depth < K)[None, :], 0.0)
         a = tl.load(a_rows + depth[:, None], (ranks < R)[None, :] & (depth < K)[:, None], 0.0)
         acc = tl.dot(rows, a, acc, input_precision="ieee")
+    if input_weights is not None:
+        acc *= tl.load(input_weights + pairs, pairs < P, 0.0).to(tl.float32)[:, None]
     inside = (pairs < P)[:, None] & (ranks < R)[None, :]
     tl.store(out + pairs.to(tl.int64)[:, None] * R + ranks[None, :], acc, inside)

@@ -1,0 +1,25 @@
+"""One saved case as a test."""
+
+from typing import Any
+
+from moecheck.core.case import Case
+from moecheck.core.device import pick_device
+from moecheck.core.loading import as_target
+from moecheck.fuzz.trial import run_case
+from moecheck.fuzz.worker import Worker
+
+
+def assert_passes(target: Any, case: Case, device: str = "auto", repeats: int = 1, timeout: float = 300) -> None:
+    """Raise `AssertionError` unless the case passes each time. A skip is no pass, save a clean refusal past a limit.
+
+    A target given by name runs in a process of its own, so that a segfault or a hang fails only this test.
+    """
+    __tracebackhide__ = True
+    if isinstance(target, str):
+        with Worker(target, device, timeout) as worker:
+            results = [worker.run(case) for _ in range(repeats)]
+    else:
+        results = [run_case(case, as_target(target), pick_device(device)) for _ in range(repeats)]
+    for result in results:
+        if result.status != "pass" and not (case.past_limit and result.declined):
+            raise AssertionError(f"{result.status}: {result.reason}\n{case.to_json()}")

@@ -1,0 +1,1 @@
+"""A fuzz campaign: its settings, its workers, its folder, and what it finds."""

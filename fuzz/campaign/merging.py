@@ -1,0 +1,83 @@
+"""Joining the shards of a campaign into one run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from moecheck.core.errors import InputError
+from moecheck.core.pins import Pins
+from moecheck.core.supports import Supports
+from moecheck.fuzz.campaign.account import Account
+from moecheck.fuzz.record import Record, read_description, read_findings, read_results
+from moecheck.fuzz.search.space import Space
+from moecheck.fuzz.search.steering import survey
+
+
+def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str, Any]:
+    """Fill `record` and `account` from those runs, and return the merged run's description."""
+    if record.folder.resolve() in (folder.resolve() for folder in folders):
+        raise InputError(f"--out must not be one of the runs that are merged: {record.folder}")
+    runs = [_campaign(folder) for folder in folders]
+    for folder, run in zip(folders, runs, strict=True):
+        for name, value in _identity(run).items():
+            if value != _identity(runs[0])[name]:
+                raise InputError(f"{folder} and {folders[0]} are not shards of one campaign: they differ in {name}")
+    shards, count = [run["settings"]["shard"][0] for run in runs], runs[0]["settings"]["shard"][1]
+    if len(set(shards)) < len(shards):
+        raise InputError(f"shard {max(shards, key=shards.count)}/{count} is given twice")
+    if len(shards) < count:
+        account.gaps.append(f"Only {len(shards)} of the {count} shards were merged.")
+    account.gaps += [
+        f"{folder} did not finish." for folder, run in zip(folders, runs, strict=True) if "exit_status" not in run
+    ]
+
+    record.start_afresh()
+    findings = account.findings
+    for finding in (each for folder in folders for each in read_findings(folder)):
+        if not any(each.explains(finding.result) for each in findings.found):
+            findings.found.append(finding)
+    for result in (each for folder in folders for each in read_results(folder)):
+        record.append(account.add(result))
+    while findings.waiting:
+        findings.settle(findings.waiting[0], findings.waiting[0])
+    findings.found = [each for each in findings.found if each.cases]
+    for finding in findings.found:
+        record.save_finding(finding, runs[0]["target"])
+
+    settings = runs[0]["settings"]
+    space = Space(
+        Supports(**runs[0]["supports"]), Pins(**settings["pins"]), runs[0]["memory"], processes=settings["distributed"]
+    )
+    account.coverage.survey(survey(space, settings["size"] or "small"))
+    facts = runs[0] | account.to_dict() | {"command": "merge", "merged": list(map(str, folders))}
+    facts["device"] = ", ".join(dict.fromkeys(run["device"] for run in runs))
+    facts["seconds"] = sum(run.get("seconds", 0) for run in runs)
+    record.describe(facts)
+    return facts
+
+
+def _campaign(folder: Path) -> dict[str, Any]:
+    run = read_description(folder)
+    try:
+        if (
+            run["command"] == "fuzz"
+            and _identity(run)
+            and Supports(**run["supports"])
+            and Pins(**run["settings"]["pins"])
+        ):
+            return run
+    except (KeyError, TypeError, IndexError, AttributeError):
+        pass
+    raise InputError(f"{folder} holds no run of `moecheck fuzz`")
+
+
+def _identity(run: dict[str, Any]) -> dict[str, Any]:
+    """Shards may lie in other folders and have loaded other helpers. Steered ones may have their own seeds."""
+    settings = run["settings"] | {
+        "shard": run["settings"]["shard"][1],
+        "commit": run["commit"],
+        "supports": run["supports"],
+    }
+    own_file = Path(run["target"].rpartition(":")[0]).name
+    settings["the target's code"] = [digest for file, digest in run["code"].items() if Path(file).name == own_file]
+    return settings | {"seed": None} if settings["steer"] else settings

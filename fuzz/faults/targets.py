@@ -1,0 +1,17 @@
+"""Each planted fault and correct kernel as a target: `--target moecheck.fuzz.faults.targets:clamp-dropped`."""
+
+from moecheck.core.target import Target
+from moecheck.fuzz.faults import CORRECT, FAULTS
+from moecheck.fuzz.faults.catalog import as_target
+from moecheck.fuzz.faults.full_model import Full, FullStepwise
+from moecheck.fuzz.faults.in_triton import TritonLayer
+
+_RIGHT = CORRECT | {"full": Full, "full-stepwise": FullStepwise, "triton": TritonLayer}
+
+
+def __getattr__(name: str) -> Target:
+    if name in FAULTS:
+        return FAULTS[name].target
+    if name in _RIGHT:
+        return as_target(_RIGHT[name])
+    raise AttributeError(name)

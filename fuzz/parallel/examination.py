@@ -1,0 +1,46 @@
+"""Judging each rank's part of a split case, and then their sum against the whole layer."""
+
+import contextlib
+from dataclasses import replace
+
+from moecheck.core.case import Case
+from moecheck.core.errors import InputError
+from moecheck.core.problem import Problem
+from moecheck.core.target import Target
+from moecheck.fuzz.calling import Clock
+from moecheck.fuzz.parallel.in_turn import run_in_turn
+from moecheck.fuzz.parallel.parts import describe_rank, owed_by
+from moecheck.fuzz.parallel.processes import RankProcesses
+from moecheck.oracle.layer import expect, expect_sum
+from moecheck.oracle.verdict import Verdict
+
+
+class SplitExamination:
+    def __init__(
+        self, case: Case, whole: Problem, clock: Clock = contextlib.nullcontext, processes: RankProcesses | None = None
+    ) -> None:
+        self._case, self._whole, self._clock, self._processes = case, whole, clock, processes
+
+    def run(self, target: Target) -> Verdict:
+        split, whole = self._case.split, self._whole
+        assert split is not None
+        if split.transport == "in-turn":
+            outputs, total = run_in_turn(target, whole, split, self._clock)
+        elif self._processes is None:
+            raise InputError(f"split.transport {split.transport} needs processes, which load the target by its name")
+        else:
+            outputs, total = self._processes.run(self._case, self._clock)
+
+        parts, verdicts = [], []
+        for rank, output in enumerate(outputs):
+            part = expect(owed_by(whole, split, rank), target.precision, split.tp if split.sharded_adapters else 1)
+            parts.append(replace(part))  # without the witnesses that judging leaves in it
+            verdicts.append(part.judge(output))
+            if verdicts[-1].status == "fail":
+                where = describe_rank(whole.experts, split, rank)
+                return replace(verdicts[-1], reason=f"{where}: {verdicts[-1].reason}")
+        del part
+        verdict = expect_sum(whole, parts).judge(total)
+        if verdict.status == "fail":
+            return replace(verdict, reason=f"Each rank's part passes, but not their sum. {verdict.reason}")
+        return max([verdict, *verdicts], key=lambda each: (not each, each.budget_used or 0))

@@ -1,0 +1,156 @@
+"""The files that a run leaves under `--out`. docs/cases.md describes them."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from moecheck.core.case import Case, parse_json
+from moecheck.core.errors import InputError
+from moecheck.fuzz.findings import Finding
+from moecheck.fuzz.result import Result
+
+FORMAT_VERSION = 1
+_PARTS = ("run.json", "results.jsonl", "results.torn", "failures", "running")
+_MAX_FILE_BYTES = 2**22
+
+
+class Record:
+    """A run's folder, held by one command at a time. Use it in a `with` block."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.results = folder, folder / "results.jsonl"
+        self.moved_to: Path | None = None
+        self._lock = FileLock(folder / ".lock", timeout=0, thread_local=False)
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"another moecheck is writing to {self.folder}") from None
+        except OSError as error:
+            raise InputError(f"cannot keep a run in {self.folder}: {error.strerror}") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def start_afresh(self) -> None:
+        """An earlier run is moved to `earlier/1`, `earlier/2` and so on, never overwritten."""
+        if present := [self.folder / name for name in _PARTS if (self.folder / name).exists()]:
+            places = (self.folder / "earlier" / str(n) for n in itertools.count(1))
+            self.moved_to = next(place for place in places if not place.exists())
+            self.moved_to.mkdir(parents=True)
+            for path in present:
+                path.rename(self.moved_to / path.name)
+        self.results.touch()
+
+    def describe(self, facts: dict[str, Any]) -> None:
+        write_json(self.folder / "run.json", {"version": FORMAT_VERSION, **facts})
+
+    def append(self, result: Result) -> None:
+        with self.results.open("a") as file:
+            file.write(json.dumps(result.to_dict()) + "\n")
+
+    def mend(self) -> None:
+        """Move a last line that was cut short to `results.torn`, so that the next result starts a line."""
+        with self.results.open("a+b") as file:
+            file.seek(start := max(0, file.seek(0, os.SEEK_END) - _MAX_FILE_BYTES))
+            whole, newline, torn = file.read().rpartition(b"\n")
+            if torn:
+                with (self.folder / "results.torn").open("ab") as aside:
+                    aside.write(torn + b"\n")
+                file.truncate(start + len(whole + newline))
+
+    def failure_path(self, finding: Finding) -> Path:
+        return self.folder / "failures" / f"{finding.result.case.id}.json"
+
+    def save_finding(self, finding: Finding, target: str) -> Path:
+        path = self.failure_path(finding)
+        facts = {"shrunk_from": finding.original.to_dict(), "cases": finding.cases, "runs": finding.runs}
+        facts |= {"failed": finding.failed, "flaky": finding.flaky, "pytest": regression_test(finding, target)}
+        write_json(path, {"version": FORMAT_VERSION, "target": target, **finding.result.to_dict(), **facts})
+        return path
+
+
+def regression_test(finding: Finding, target: str) -> str:
+    """A test to paste. All that came from outside is in it as a literal."""
+    case = finding.result.case
+    repeats = f", repeats={4 * finding.runs // finding.failed}" * finding.flaky
+    return (
+        f"def test_moecheck_{case.id}():\n"
+        "    import moecheck\n\n"
+        f"    case = moecheck.Case.from_dict({case.to_dict(brief=True)!r})\n"
+        f"    moecheck.assert_passes({target!r}, case{repeats})\n"
+    )
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    facts = parse_json(read_small_file(path, "run's description"), str(path))
+    if not isinstance(facts, dict) or facts.get("version") != FORMAT_VERSION:
+        raise InputError(f"{path} must be an object with version {FORMAT_VERSION}")
+    return facts
+
+
+def read_results(folder: Path) -> Iterator[Result]:
+    """One at a time. A last line that was cut short is no result."""
+    path = folder / "results.jsonl"
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_FILE_BYTES), b""), 1):
+            if not line.strip() or (not line.endswith(b"\n") and len(line) < _MAX_FILE_BYTES):
+                continue
+            try:
+                yield Result.from_dict(parse_json(line, "it"))
+            except InputError as error:
+                raise InputError(f"line {number} of {path}: {error}") from None
+
+
+def read_findings(folder: Path) -> Iterator[Finding]:
+    """Those saved under `failures/`, with no cases counted yet."""
+    for path in sorted((folder / "failures").glob("*.json")):
+        data = parse_json(read_small_file(path, "failure"), str(path))
+        if not isinstance(data, dict) or "status" not in data:
+            continue  # a bare case that the user put there
+        try:
+            result, runs, failed = Result.from_dict(data), data.get("runs", 1), data.get("failed", 1)
+            if type(runs) is not int or type(failed) is not int or not 1 <= failed <= runs:
+                raise InputError("failed must be a count from 1 to runs")
+            yield Finding(result, Case.from_dict(data.get("shrunk_from", data["case"])), 0, runs, failed)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+def read_case(path: Path) -> tuple[Case, str | None]:
+    """The case in a failure file or a bare case file, and the target that the file names, if any."""
+    data = parse_json(read_small_file(path, "case file"), str(path))
+    try:
+        if isinstance(data, dict) and "case" in data:
+            return Case.from_dict(data["case"]), str(data["target"]) if "target" in data else None
+        return Case.from_dict(data), None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_small_file(path: Path, what: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB, so it is no {what}")
+    return content
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    """The file is whole or as it was, whenever the writer is stopped."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(".part")
+    draft.write_text(json.dumps(data, indent=2) + "\n")
+    draft.replace(path)

@@ -1,0 +1,112 @@
+"""What tells cases apart, and which pairs of such features have been judged together."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from moecheck.core.case import OPT_INS, Case, Split
+
+Feature = tuple[str, str]
+Pair = tuple[Feature, Feature]
+
+
+def features(case: Case) -> dict[str, str]:
+    """One value for each feature that applies to the case."""
+    T, H, I, E, k, split = case.tokens, case.hidden, case.intermediate, case.experts, case.top_k, case.split or Split()
+    found = {
+        name: getattr(case, name) for name in ("dtype", "weight_format", "activation", "routing", "values", "indices")
+    }
+    found |= {name: "yes" if getattr(case, name) else "no" for name in ("bias", *OPT_INS)}
+    found |= {
+        "tokens": _band(T, 0, 1, 2, 16, 64, 256),
+        "hidden": _edge(H),
+        "intermediate": _edge(I // case.tp),
+        "experts": _band(E, 1, 2, 9, 65, 257),
+        "top_k": "1" if k == 1 else "other" if k & (k - 1) else "a power of two",
+        "slots": _band(case.slots, 0, 1, 2, 9),
+        "shared_expert": "yes" if case.shared_intermediate else "no",
+        "calls": "relations" if case.relations else "a sequence" if case.calls else "one",
+        "placement": _placement(case, split),
+        "tp": "none" if case.tp == 1 else "sharded adapters" if split.sharded_adapters else "replicated adapters",
+    }
+    if case.ranks:
+        found["rank"] = _band(max(case.ranks), 1, 2, 17, 65, 129)
+        found["adapters"] = "one disabled" if case.disabled else "mixed ranks" if len(set(case.ranks)) > 1 else "alike"
+        found["assignment"] = "every slot and base" if case.assignment == "mixed" and case.slots < T else "some"
+        found["load"] = "few pairs a group" if 8 * T * k <= E * case.slots else "many pairs a group"
+    if split.transport != "in-turn":
+        found["transport"] = split.transport
+    if (largest := max(E * H * I, T * k * max(H, I))) > 2**24:
+        found["size"] = "past 2³¹ elements" if largest > 2**31 else "large"
+    return {"limit": "one past"} if case.past_limit else found
+
+
+def _band(value: int, *starts: int) -> str:
+    at = bisect.bisect_right(starts, value)
+    if at == len(starts):
+        return f"{starts[-1]} or more"
+    return str(value) if starts[at] == starts[at - 1] + 1 else f"{starts[at - 1]} to {starts[at] - 1}"
+
+
+def _edge(size: int) -> str:
+    if size < 15:
+        return "under 15"
+    if size % 16 == 0:
+        return "a multiple of 16" if size % 128 else "a multiple of 128"
+    return "beside a multiple of 16" if size % 16 in (1, 15) else "other"
+
+
+def _placement(case: Case, split: Split) -> str:
+    if case.local_experts is not None:
+        return "one rank's part"
+    if split.ep == 1:
+        return "none"
+    if len(set(split.owners) or range(case.experts)) < split.ep:
+        return "an empty rank"
+    if not split.owners:
+        return "contiguous"
+    if all(owner == e % split.ep for e, owner in enumerate(split.owners)):
+        return "round-robin"
+    return "uneven" if list(split.owners) == sorted(split.owners) else "arbitrary"
+
+
+def pairs(case: Case) -> Iterator[Pair]:
+    """Each feature is also paired with itself, which stands for it alone."""
+    return itertools.combinations_with_replacement(sorted(features(case).items()), 2)
+
+
+class Coverage:
+    """How often each pair was judged, and which pairs are known to be possible because a drawn case had them."""
+
+    def __init__(self) -> None:
+        self._judged: Counter[Pair] = Counter()
+        self._possible: set[Pair] = set()
+
+    def add(self, case: Case) -> None:
+        """A case without tokens says something of its other features only together with that one."""
+        counted = [pair for pair in pairs(case) if case.tokens or ("tokens", "0") in pair]
+        self._judged.update(counted)
+        self._possible.update(counted)
+
+    def survey(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            self._possible.update(pairs(case))
+
+    def novelty(self, case: Case) -> float:
+        found = list(pairs(case))
+        self._possible.update(found)
+        return sum((1 + self._judged[pair]) ** -2 for pair in found if case.tokens or ("tokens", "0") in pair) / 300
+
+    def summary(self) -> dict[str, Any]:
+        """Pairs are listed as missed only where each of the two was reached by itself."""
+        missed = self._possible - set(self._judged)
+        alone = {first for first, second in missed if first == second}
+        together = [pair for pair in missed if not alone.intersection(pair)]
+        return {
+            "pairs_judged": len(self._judged),
+            "pairs_possible": len(self._possible),
+            "never_reached": sorted(": ".join(feature) for feature in alone),
+            "never_together": sorted(" with ".join(": ".join(feature) for feature in pair) for pair in together),
+        }

@@ -1,0 +1,309 @@
+"""The cases that a target can be given, as a series of choices. Any source of choices gives a valid case."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from moecheck.core.case import DTYPES, OPT_INS, ROUTINGS, VALUES, Case, Split, size_step
+from moecheck.core.errors import InputError
+from moecheck.core.host import format_bytes
+from moecheck.core.pins import Pins
+from moecheck.core.presets import PRESETS
+from moecheck.core.supports import Supports
+from moecheck.fuzz.sizes import peak_bytes
+
+# Given a name and options, with the plainest first and the likelier repeated, it returns one of them.
+Pick = Callable[[str, Sequence[Any]], Any]
+
+# Limits on what takes time: products; elements of weights, of adapters, and of rows; groups of one expert and slot.
+_WORK = {
+    "tiny": (2**20, 2**19, 2**19, 2**13, 24),
+    "small": (2**25, 2**21, 2**21, 2**16, 128),
+    "medium": (2**33, 2**27, 2**26, 2**22, 512),
+    "model": (2**37, 2**33, 2**30, 2**25, 1024),
+    "huge": (2**42, 2**33, 2**30, 2**33, 256),
+}
+SCALES = tuple(_WORK)
+# T, H, I, E and k with over 2³¹ elements in: a weight; x; the pairs' outputs; the pairs' activations.
+_HUGE = ((17, 8192, 4160, 64, 2), (528_400, 4096, 64, 4, 1), (132_100, 4096, 64, 8, 4), (132_100, 64, 4096, 8, 4))
+
+_EDGES = (15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 511, 512, 513)
+_WIDTHS = (64, 32, 128, 1, 2, 7, *_EDGES, 48, 61, 96, 160, 192, 251, 288, 384, 1024, 2880)
+_TOKENS = (1, 2, 3, 4, 5, 7, 8, 11, 13, 0, *_EDGES[:9], *_EDGES, 23, 97, 300)
+_LARGER = (1021, 1023, 1024, 1025, 2047, 2048, 2049, 4096, 4099, 7168, 8192)
+_EXPERTS = (2, 4, 8, 1, 3, 4, 5, 7, 8, 16, 17, 32, 33, 64, 127, 128, 256, 257, 384, 512, 1023, 1024)
+_TOP_K = (1, 2, 2, 3, 4, 5, 6, 7, 8, 10, 16)
+_SLOTS = (0, 0, 1, 1, 2, 2, 3, 4, 6, 8, 31, 32)
+_RANKS = (8, 1, 2, 3, 4, 15, 16, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256)
+_RARELY = (False, False, False, False, True)
+_SEEDS = range(2**16)
+
+
+@dataclass(frozen=True)
+class Space:
+    """A case drawn from here is one that `supports` takes, has the `pins`, and is estimated to fit `memory`."""
+
+    supports: Supports = field(default_factory=Supports)
+    pins: Pins = field(default_factory=Pins)
+    memory: int = 2**30
+    device_types: tuple[str, ...] = ("cpu", "cuda")  # on each of which it must fit
+    processes: int = 0  # splits of this many ranks may run under torch.distributed
+
+    def draw(self, pick: Pick, scale: str = "tiny") -> Case:
+        draft = _Draft(self, pick, scale)
+        draft.choose_kinds()
+        if scale not in ("model", "huge") or not draft.choose_real_size():
+            draft.choose_ranks()
+            draft.choose_sizes()
+        draft.choose_details()
+        return draft.case
+
+    def bytes_for(self, case: Case) -> int:
+        return max(peak_bytes(case, device_type) for device_type in self.device_types)
+
+    def aligned(self, case: Case, changes: dict[str, Any]) -> Case:
+        """`case` with those changes, and its free sizes raised to the multiples that they then need."""
+        now = vars(case) | changes
+        split = now["split"] or Split()
+        tp, supports = max(now["tp_size"], split.tp), self.supports
+        inner = math.lcm(size_step(now["weight_format"], tp), tp * supports.intermediate_multiple)
+        sharded = split.tp if split.sharded_adapters else 1
+        outer = math.lcm(size_step(now["weight_format"], 1), supports.hidden_multiple, sharded)
+        for name, step in (("hidden", outer), ("intermediate", inner), ("shared_intermediate", inner)):
+            if name not in self.pins.fields:
+                now[name] += -now[name] % step
+        if split.sharded_adapters and self.pins.rank is None:
+            now["ranks"] = tuple(rank + -rank % sharded * (rank == max(now["ranks"])) for rank in now["ranks"])
+        return Case(**now)
+
+    @functools.cached_property
+    def smallest(self) -> Case:
+        """The case that every draw starts from. It raises if the pins, the target and the memory allow none."""
+        pins, supports, reason = self.pins, self.supports, ""
+        start = {"dtype": supports.dtypes[0], "activation": supports.activations[0], "indices": supports.indices[0]}
+        start_sizes = {"tokens": min(pins.tokens, default=1), "experts": pins.fields.get("top_k", 1)}
+        adapters = {"ranks": (pins.rank or 1,) * (pins.slots or 0)}
+        split = {"split": Split(pins.ep or 1, pins.tp or 1) if pins.ep or pins.tp else None}
+        for weight_format in supports.weight_formats:
+            changes = start | start_sizes | adapters | split | {"weight_format": weight_format} | pins.fields
+            try:
+                case = self.aligned(Case(1, 1, 1, 1, 1), changes)
+            except InputError as error:
+                reason = reason or str(error)
+                continue
+            if refusal := supports.refusal(case):
+                reason = refusal
+            elif (needed := self.bytes_for(replace(case, tokens=max(pins.tokens, default=1)))) > self.memory:
+                reason = f"it needs {format_bytes(needed)}, and --memory leaves a case {format_bytes(self.memory)}"
+            else:
+                return case
+        raise InputError(f"no case has the pinned values and suits the target: {reason}")
+
+
+def _work(case: Case) -> tuple[int, ...]:
+    T, H, I, E, k = sum((case.tokens, *case.calls)), case.hidden, case.intermediate, case.experts, case.top_k
+    split, rank = case.split or Split(), max(case.ranks, default=0)
+    width = k * I + case.shared_intermediate
+    groups = min(E * (case.slots + 1), T * k) * split.tp * (1 + case.relations) + case.slots * split.world
+    return T * H * width, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width), groups
+
+
+class _Draft:
+    """A case that grows by one choice at a time. A choice that does not fit gives way to the next smaller."""
+
+    def __init__(self, space: Space, pick: Pick, scale: str) -> None:
+        self._space, self._pick, self._scale, self.case = space, pick, scale, space.smallest
+        self._supports, self._pins = space.supports, space.pins
+        # Pins and a target's multiples may by themselves be past the scale's limits.
+        pinned = replace(self.case, tokens=max(self._pins.tokens, default=1))
+        self._limits = [max(limit, 8 * least) for limit, least in zip(_WORK[scale], _work(pinned), strict=True)]
+
+    def choose_kinds(self) -> None:
+        if self._pins.tokens:
+            self._try(tokens=self._pick("tokens", self._pins.tokens))
+        supports = self._supports
+        self._choose("dtype", [name for name in (*DTYPES, "bfloat16") if name in supports.dtypes])
+        self._choose("weight_format", [f for f in supports.weight_formats for _ in range(1 if "fp8" in f else 3)])
+        self._choose("activation", [f for f in supports.activations for _ in range(1 if "no_mul" in f else 3)])
+        self._choose("bias", (False, True)[: 1 + supports.bias])
+        self._choose("indices", (supports.indices[0], *supports.indices))
+        for name in (name for name in OPT_INS if getattr(supports, name)):
+            self._choose(name, (False, True) if name == "fp8_activations" else _RARELY)
+
+    def choose_real_size(self) -> bool:
+        if self._scale == "huge":
+            shape = self._pick("shape", _HUGE)
+            changes = dict(zip(("tokens", "hidden", "intermediate", "experts", "top_k"), shape, strict=True))
+            fits = self._try(**changes, routing="hot")
+        else:
+            real = vars(PRESETS[self._pick("preset", tuple(PRESETS))].case(self.case.tokens))
+            sizes = {name: real[name] for name in ("hidden", "intermediate", "experts", "top_k")}
+            kinds = {name: real[name] for name in ("weight_format", "activation", "bias")}
+            if fits := self._try(**sizes, **kinds) or self._try(**sizes):
+                self._choose_size("tokens", (*_TOKENS, *_LARGER[:3]))
+        if fits:
+            self._choose_adapters()
+        else:
+            self._limits = list(map(min, self._limits, _WORK["medium"]))
+        return fits
+
+    def choose_ranks(self) -> None:
+        """Whether the case is a whole layer, one rank's part, or all the ranks; and what calls follow the first."""
+        processes, ep, tp = self._space.processes, self._pins.ep, self._pins.tp
+        plans = ["one call"] * 4 + ["relations", "sequence", "one rank", "split", "split"]
+        plan = "split" if ep or tp else self._pick("plan", plans + ["processes"] * 9 * (processes > 1))
+        if plan == "relations":
+            self._try(relations=True)
+        elif plan == "sequence":
+            self._try(calls=(1,))
+        elif plan == "one rank":
+            size = self._pick("tp", (1, 1, 2, 4))
+            self._try(tp_size=size, tp_rank=self._pick("tp_rank", range(size)))
+            self._try(local_experts=(0,))
+        elif plan != "one call":
+            eps = (ep,) if ep else (2, 1, 3, 4, 8) if self._supports.expert_map else (1,)
+            shapes = [(e, t) for e in eps for t in ((tp,) if tp else (1, 1, 2, 2, 3, 4)) if 1 < e * t <= 8 or ep or tp]
+            if plan == "processes":
+                shapes = [(e, processes // e) for e in range(1, processes + 1) if processes % e == 0]
+            split = Split(*self._pick("split", shapes))
+            if split.world == processes:
+                split = replace(split, transport=self._pick("transport", ("all-reduce", "all-to-all")))
+            self._try(split=split)
+            if split.tp > 1 and self._supports.sharded_adapters and self._pick("sharded", (False, True)):
+                self._try(split=replace(split, sharded_adapters=True), ranks=self.case.ranks or (self._pins.rank or 1,))
+
+    def choose_sizes(self) -> None:
+        larger = _LARGER if self._scale not in ("tiny", "small") else ()
+        # Widths first go to a size at which errors can be told apart. Then each size in turn has first call.
+        self._try(hidden=32, intermediate=32)
+        steps = [
+            lambda: self._choose_size("tokens", (*_TOKENS, *larger, *self._dispatch_tokens())),
+            lambda: self._choose_size("hidden", (*_WIDTHS, *larger)),
+            self._choose_experts,
+            lambda: self._choose_size("intermediate", (*_WIDTHS, *larger)),
+            self._choose_adapters,
+        ]
+        if self._scale != "tiny":  # leave some of the room to each, or the first would take it all
+            self._try(tokens=16, experts=4, top_k=2)
+        first = self._pick("first size", range(len(steps)))
+        for step in steps[first:] + steps[:first]:
+            step()
+
+    def choose_details(self) -> None:
+        case, light = self.case, self._scale in ("model", "huge")
+        if self._scale != "huge":
+            self._choose("routing", ("uniform", *ROUTINGS))
+        self._choose("values", ("unit",) * 12 + VALUES[1 : 3 if light else None] + ("heavy_tails",))
+        if self._supports.shared_expert and self._pick("shared", _RARELY):
+            self._choose_size("shared_intermediate", (case.intermediate, 2 * case.intermediate, 32, 48))
+        if case.calls:
+            lengths = (case.tokens, 0, 1, 2 * case.tokens + 1, case.tokens // 2, 17, 65)
+            calls = tuple(self._pick(f"call {n}", lengths) for n in range(self._pick("calls", (1, 2, 3))))
+            _ = self._try(calls=calls) or self._try(calls=(case.tokens + 1,))
+        self._place_experts()
+        if self._pick("past a limit", (False,) * 31 + (True,)):
+            self._go_past_a_limit()
+        self._try(seed=self._pick("seed", _SEEDS))
+
+    def _choose_experts(self) -> None:
+        limit = self._supports.max_experts
+        self._choose_size("experts", (*_EXPERTS, *([limit] if limit else ())), self._with_experts)
+        self._choose_size("top_k", _TOP_K)
+
+    def _with_experts(self, experts: int) -> dict[str, Any]:
+        return {"experts": experts, "top_k": min(self.case.top_k, experts)}
+
+    def _choose_adapters(self) -> None:
+        pins, least = self._pins, max(self.case.ranks, default=self._pins.rank or 1)
+        if pins.slots is None:
+            self._choose_size("slots", _SLOTS, lambda slots: {"ranks": (least,) * slots})
+        if not (slots := self.case.slots):
+            return
+        if pins.rank is None:
+            tp = self.case.tp  # a rank of that leaves each shard one
+            self._choose_size("rank", (*_RANKS, *[tp] * 6 * (tp > 1)), lambda rank: {"ranks": (rank,) * slots})
+            if slots > 1 and self._pick("mixed ranks", (False, True)):
+                largest, where = max(self.case.ranks), self._pick("largest slot", range(slots))
+                others = [rank for rank in _RANKS if rank <= largest]
+                self._try(ranks=[largest if s == where else self._pick(f"rank {s}", others) for s in range(slots)])
+        if self._pick("any disabled", _RARELY):
+            self._try(disabled=(self._pick("disabled", range(slots)),))
+        self._choose("assignment", ("mixed",) * 5 + ("single",))
+
+    def _dispatch_tokens(self) -> tuple[int, ...]:
+        """Kernels change path where pairs outnumber an eighth of the groups, or fill a block for each expert."""
+        case = self.case
+        edges = (case.experts * case.slots // (8 * case.top_k), 16 * case.experts // case.top_k)
+        return tuple(edge + step for edge in edges if edge for step in (0, 1))
+
+    def _place_experts(self) -> None:
+        case, E = self.case, self.case.experts
+        ep = case.split.ep if case.split else 0 if case.local_experts is None else self._pick("ep", (2, 3, 4))
+        if ep < 2:
+            return
+        how = self._pick("placement", ("contiguous", "round-robin", "uneven", "arbitrary", "empty rank"))
+        salt = self._pick("salt", _SEEDS) if how == "arbitrary" else 0
+        owner: dict[str, Callable[[int], int]] = {
+            "round-robin": lambda e: e % ep,
+            "uneven": lambda e: ep * e * e // (E * E),
+            "arbitrary": lambda e: (e + salt) ** 3 * 2654435761 % 65537 % ep,
+            "empty rank": lambda e: 1 + (ep - 1) * e // E,
+        }
+        split = replace(case.split or Split(ep), owners=tuple(map(owner[how], range(E))) if how in owner else ())
+        if case.split:
+            self._try(split=split)
+        else:
+            local = split.local_experts(E, self._pick("ep_rank", range(ep)))
+            self._try(local_experts=local[:: -1 if how == "arbitrary" else 1])
+
+    def _go_past_a_limit(self) -> None:
+        """One more than the target declares, in a case that is otherwise small."""
+        supports = self._supports
+        options: list[dict[str, Any]] = []
+        if supports.max_experts is not None:
+            options.append({"experts": supports.max_experts + 1})
+        if supports.max_slots is not None:
+            options.append({"ranks": (1,) * (supports.max_slots + 1)})
+        if supports.max_rank is not None and supports.max_slots != 0:
+            options.append({"ranks": (supports.max_rank + 1,)})
+        if options:
+            before, self.case, self._limits = self.case, self._space.smallest, list(_WORK["medium"])
+            self._try(tokens=40, hidden=32, intermediate=32)
+            if not self._try(**self._pick("limit", options), past_limit=True, routing="hot"):
+                self.case = before
+
+    def _choose(self, name: str, options: Sequence[Any]) -> None:
+        if name not in self._pins.fields:
+            self._try(**{name: self._pick(name, options)})
+
+    def _choose_size(
+        self, name: str, options: Sequence[int], changes: Callable[[int], dict[str, Any]] | None = None
+    ) -> None:
+        if name in self._pins.fields or (name == "tokens" and self._pins.tokens):
+            return
+
+        def attempt(sizes: Iterable[int]) -> bool:
+            return any(self._try(**(changes(size) if changes else {name: size})) for size in sizes)
+
+        # A second choice among the smaller ones, or all that do not fit would pile up just below the limit.
+        for turn in (name, f"{name} again", f"{name} once more"):
+            if not options or attempt([size := self._pick(turn, options)]):
+                return
+            options = [each for each in options if each < size]
+        attempt(sorted(set(options) - {0}, reverse=True))
+
+    def _try(self, **changes: Any) -> bool:
+        try:
+            case = self._space.aligned(self.case, changes)
+        except InputError:
+            return False
+        if not self._pins.hold_for(case) or self._supports.refusal(case):
+            return False
+        if any(work > limit for work, limit in zip(_work(case), self._limits, strict=True)):
+            return False
+        if self._space.bytes_for(case) > self._space.memory:
+            return False
+        self.case = case
+        return True

@@ -1,0 +1,157 @@
+"""Choosing a campaign's next case: by its number alone, or steered by what the cases before it did."""
+
+import hashlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from moecheck.core.case import OPT_INS, Case
+from moecheck.fuzz.result import Result
+from moecheck.fuzz.search.features import Coverage
+from moecheck.fuzz.search.space import Space
+
+Choices = dict[str, Any]
+
+# For each scale: its share of the time, and a first guess at the seconds that a case takes.
+_SCHEDULES = {
+    "small": {"tiny": (0.5, 0.3), "small": (0.5, 1)},
+    "large": {"tiny": (0.3, 0.3), "small": (0.3, 1), "medium": (0.15, 2), "model": (0.1, 6), "huge": (0.15, 8)},
+}
+SIZES = tuple(_SCHEDULES)
+# Triton compiles anew when one of these changes. Cases that share them cost no compilation.
+_COMPILED_IN = (
+    "dtype",
+    "weight_format",
+    "activation",
+    "bias",
+    "indices",
+    *OPT_INS,
+    "hidden",
+    "intermediate",
+    "top_k",
+    "rank",
+)
+_FAMILY, _CANDIDATES, _KEPT = 4, 8, 8
+
+
+class _Picker:
+    """Each choice is a hash of a key and the choice's name, so it is the same under any Python."""
+
+    def __init__(self, key: str, kept: Choices | None = None) -> None:
+        self._key, self._kept = key, kept or {}
+        self.choices: Choices = {}
+
+    def __call__(self, name: str, options: Sequence[Any]) -> Any:
+        if name in self._kept and self._kept[name] in options:
+            self.choices[name] = self._kept[name]
+        else:
+            self.choices[name] = options[int(self.chance(name) * len(options))]
+        return self.choices[name]
+
+    def chance(self, name: str) -> float:
+        return int.from_bytes(hashlib.blake2b(f"{self._key}/{name}".encode(), digest_size=6).digest()) / 2**48
+
+
+def _compiled_in(choices: Choices) -> Choices:
+    return {name: choices[name] for name in _COMPILED_IN if name in choices}
+
+
+def numbered_case(space: Space, size: str, seed: int, index: int) -> Case:
+    """The case of an unsteered campaign. Runs of four share what kernels are compiled for."""
+    first = _Picker(f"{seed}/{index - index % _FAMILY}")
+    rates = {scale: share / seconds for scale, (share, seconds) in _SCHEDULES[size].items()}
+    scale = first("scale", [scale for scale, rate in rates.items() for _ in range(round(rate * 100))])
+    case = space.draw(first, scale)
+    return space.draw(_Picker(f"{seed}/{index}", _compiled_in(first.choices)), scale) if index % _FAMILY else case
+
+
+def survey(space: Space, size: str, count: int = 400) -> Iterator[Case]:
+    """Cases that show what the space holds. None of them is run."""
+    scales = list(_SCHEDULES[size])
+    return (space.draw(_Picker(f"survey/{n}"), scales[n % len(scales)]) for n in range(count))
+
+
+@dataclass
+class Steering:
+    """Towards pairs of features not yet judged, cases near their budget, and required kernels; away from known bugs."""
+
+    space: Space
+    size: str
+    seed: int
+    coverage: Coverage
+    required_kernels: frozenset[str] = frozenset()
+    _running: dict[int, tuple[str, Choices]] = field(default_factory=dict)
+    _seconds: Counter[str] = field(default_factory=Counter)  # by scale, and "compiling"
+    _kernels: set[str] = field(default_factory=set)
+    _near_budget: list[tuple[float, Choices]] = field(default_factory=list)
+    _reaching: deque[Choices] = field(default_factory=lambda: deque(maxlen=_KEPT))
+    _pioneers: deque[Choices] = field(default_factory=lambda: deque(maxlen=_KEPT))  # first to launch some kernel
+    _compiled: deque[Choices] = field(default_factory=lambda: deque(maxlen=8 * _KEPT))
+
+    def next(self, index: int, appeal: Callable[[Case], float]) -> Case:
+        """The most novel of a few candidates, with `appeal` as a factor."""
+        dice = _Picker(f"{self.seed}/{index}")
+        parent, scale = self._parent(dice), self._neediest_scale()
+        kept: Choices = {}
+        if parent:
+            scale = parent["scale"]
+        elif self._compiled and dice.chance("reuse") < min(0.85, 2 * self._compiling_share()):
+            kept = _compiled_in(dice("compiled", self._compiled))
+        candidates = []
+        for number in range(_CANDIDATES):
+            key = f"{self.seed}/{index}/{number}"
+            if parent:
+                kept = {name: value for name, value in parent.items() if _Picker(key).chance(f"keep {name}") < 0.8}
+            picker = _Picker(key, {name: value for name, value in kept.items() if name != "seed"})
+            case = self.space.draw(picker, scale)
+            candidates.append((self.coverage.novelty(case) * appeal(case), case, picker.choices))
+        # The most novel case is mostly an intricate one, so one time in four any will do.
+        _, case, choices = max(candidates[: 1 if dice.chance("any") < 0.25 else None], key=lambda each: each[0])
+        self._running[index] = scale, choices | {"scale": scale}
+        return case
+
+    def observe(self, result: Result) -> None:
+        if result.status == "oom":
+            self._distrust_estimate(result.case)
+        if result.index not in self._running:
+            return
+        scale, choices = self._running.pop(result.index)
+        self._seconds[scale] += max(result.seconds, 0.1)  # type: ignore[assignment]
+        self._seconds["compiling"] += result.compile_seconds  # type: ignore[assignment]
+        if result.status != "pass" or scale in ("model", "huge"):
+            return
+        if result.compile_seconds:
+            self._compiled.append(choices)
+        if self.required_kernels.intersection(result.kernels):
+            self._reaching.append(choices)
+        if not self._kernels.issuperset(result.kernels):
+            self._kernels.update(result.kernels)
+            self._pioneers.append(choices)
+        # Each entry fades, or a few lucky cases would hold their places all night.
+        faded = [(used * 0.995, each) for used, each in self._near_budget]
+        self._near_budget = sorted([*faded, (result.budget_used or 0, choices)], key=lambda each: -each[0])[:_KEPT]
+
+    def _parent(self, dice: _Picker) -> Choices | None:
+        chance = dice.chance("parent")
+        if self._reaching and chance < 0.6:
+            return dice("reaching", self._reaching)
+        if self.required_kernels - self._kernels and self._pioneers and chance > 0.8:
+            return dice("pioneer", self._pioneers)
+        if self._near_budget and 0.6 <= chance < 0.75:
+            return dice("near budget", self._near_budget)[1]
+        return None
+
+    def _neediest_scale(self) -> str:
+        running, schedule = Counter(scale for scale, _ in self._running.values()), _SCHEDULES[self.size]
+        return min(schedule, key=lambda s: (self._seconds[s] + schedule[s][1] * (running[s] + 1)) / schedule[s][0])
+
+    def _compiling_share(self) -> float:
+        return self._seconds["compiling"] / max(1, self._seconds.total() - self._seconds["compiling"])
+
+    def _distrust_estimate(self, case: Case) -> None:
+        """Only a case that was large says that the estimate is too low. A small one met a leak."""
+        if (estimate := self.space.bytes_for(case)) > self.space.memory / 2:
+            self.space = replace(
+                self.space, memory=max(int(0.8 * estimate), 2 * self.space.bytes_for(self.space.smallest))
+            )

@@ -1,0 +1,34 @@
+"""Starting one of moecheck's modules in a new process, with a connection to it."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import moecheck
+
+_START = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop()); import moecheck; del sys.path[0]; "
+    "runpy.run_module(sys.argv.pop(), run_name='__main__')"
+)
+
+
+def spawn(module: str, environment: dict[str, str], **options: Any) -> tuple[subprocess.Popen[bytes], Connection]:
+    """The module finds the connection's descriptor in `sys.argv[1]`. The user's own `environment` settings win."""
+    ours, theirs = multiprocessing.Pipe()
+    home = Path(moecheck.__file__).parent.parent
+    # -P keeps the user's folder from shadowing libraries.
+    command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _START, str(theirs.fileno()), module, str(home)]
+    with theirs:
+        process = subprocess.Popen(
+            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment | dict(os.environ), **options
+        )
+    return process, ours
+
+
+def ending(code: int) -> str:
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,17 @@
+"""The sizes of the pieces in which large work is done. They set the memory estimate, which needs no torch."""
+
+# Values are made in pieces whose int64 temporaries fit a CPU's cache, or keep a GPU busy between launches.
+GENERATOR_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
+# The most elements in one tensor of the budget, and in one of the witnesses.
+BUDGET_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
+WITNESS_ELEMENTS = {"cpu": 2**23, "cuda": 2**25}
+WITNESSES = 64
+
+# Past either limit on T·H or on T·k·H·I, about this many tokens are judged and not all.
+_MOST_OUTPUTS, _MOST_PRODUCTS = 2**26, {"cpu": 2**35, "cuda": 2**39}
+SAMPLED_TOKENS = 512
+
+
+def is_sampled(tokens: int, top_k: int, hidden: int, intermediate: int, device_type: str) -> bool:
+    products = tokens * top_k * hidden * intermediate
+    return tokens > SAMPLED_TOKENS and (tokens * hidden > _MOST_OUTPUTS or products > _MOST_PRODUCTS[device_type])

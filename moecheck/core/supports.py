@@ -1,0 +1,87 @@
+"""What a target takes."""
+
+from dataclasses import dataclass
+
+from moecheck.core.case import ACTIVATIONS, ALL_ACTIVATIONS, DTYPES, INDEX_LAYOUTS, OPT_INS, WEIGHT_FORMATS, Case, Split
+from moecheck.core.errors import InputError
+
+_LISTS = {"dtypes": DTYPES, "weight_formats": WEIGHT_FORMATS, "activations": ALL_ACTIVATIONS, "indices": INDEX_LAYOUTS}
+_LEAST = {"hidden_multiple": 1, "intermediate_multiple": 1, "max_experts": 1, "max_slots": 0, "max_rank": 1}
+
+
+@dataclass(frozen=True)
+class Supports:
+    """A target's limits. A case outside them is skipped. The defaults are what a plain function gets."""
+
+    dtypes: tuple[str, ...] = tuple(DTYPES)
+    weight_formats: tuple[str, ...] = ("plain", "mxfp4")
+    activations: tuple[str, ...] = ACTIVATIONS
+    bias: bool = True
+    expert_map: bool = True
+    hidden_multiple: int = 1
+    intermediate_multiple: int = 1
+    max_experts: int | None = None
+    max_slots: int | None = None
+    max_rank: int | None = None
+    fp8_activations: bool = False
+    indices: tuple[str, ...] = ("int32",)  # also "int64" and "strided"
+    cuda_graphs: bool = False  # a call can be captured, and a replay sees `set_adapters`
+    negative_ids: bool = False  # −1 in `topk_ids`, for a pair with no expert
+    strided_x: bool = False  # the rows of `x` lie further apart than H
+    weight_on_input: bool = False
+    shared_expert: bool = False
+    sharded_adapters: bool = False  # fully sharded under tensor parallelism, with `p.tp_group`
+
+    def __post_init__(self) -> None:
+        for name, known in _LISTS.items():
+            values = getattr(self, name)
+            if isinstance(values, str) or not values or any(value not in known for value in values):
+                raise InputError(f"Supports.{name} must list some of {', '.join(known)}; got {values!r:.80}")
+            object.__setattr__(self, name, tuple(value for value in known if value in values))
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if not (value is None and name.startswith("max")) and (type(value) is not int or value < least):
+                raise InputError(f"Supports.{name} must be an integer of at least {least}; got {value!r:.60}")
+
+    @classmethod
+    def everything(cls) -> "Supports":
+        """No limits, and every opt-in but CUDA graphs."""
+        return cls(
+            *(tuple(DTYPES), WEIGHT_FORMATS, ALL_ACTIVATIONS),
+            indices=INDEX_LAYOUTS,
+            **dict.fromkeys((*OPT_INS, "shared_expert", "sharded_adapters"), True),  # type: ignore[arg-type]
+        )
+
+    def refusal(self, case: Case) -> str | None:
+        """Why the target does not take `case`, or None if it does."""
+        for value, allowed in (
+            (case.dtype, self.dtypes),
+            (case.weight_format, self.weight_formats),
+            (case.activation, self.activations),
+        ):
+            if value not in allowed:
+                return f"{value} is not supported"
+        if case.indices not in self.indices:
+            return f"{case.indices} indices are not supported"
+        split = case.split or Split()
+        needs = {name: getattr(case, name) for name in ("bias", *OPT_INS)}
+        needs |= {"shared_expert": case.shared_intermediate, "sharded_adapters": split.sharded_adapters}
+        needs["expert_map"] = case.local_experts is not None or split.ep > 1
+        for name, needed in needs.items():
+            if needed and not getattr(self, name):
+                return f"{name} is not supported"
+        for name, size, multiple in (
+            ("H", case.hidden, self.hidden_multiple),
+            ("I", case.intermediate // case.tp, self.intermediate_multiple),
+            ("I", case.shared_intermediate // case.tp, self.intermediate_multiple),
+        ):
+            if size % multiple:
+                return f"{name} must be a multiple of {multiple}"
+        for name, size, limit in (
+            ("experts", case.experts, self.max_experts),
+            ("slots", case.slots, self.max_slots),
+            ("rank", max(case.ranks, default=0), self.max_rank),
+        ):
+            if limit is not None and size > limit + case.past_limit:
+                return f"the limit on {name} is {limit}"
+        return None

@@ -1,0 +1,168 @@
+"""A campaign's bookkeeping: findings, resuming, shards and the ledger."""
+
+import gc
+import hashlib
+import itertools
+import tracemalloc
+from dataclasses import replace
+
+import pytest
+
+from moecheck import Case, InputError
+from moecheck.fuzz.campaign.account import Account
+from moecheck.fuzz.campaign.ledger import Ledger
+from moecheck.fuzz.campaign.merging import merge
+from moecheck.fuzz.campaign.settings import Limits
+from moecheck.fuzz.record import Record, read_findings, read_results
+from moecheck.fuzz.result import Result
+from tests.scripted import campaign, fails_if, passes
+
+GELU = fails_if(gelu=lambda case: case.activation == "gelu")
+KNOWN = '[[known]]\nlink = "https://example.org/1"\nwhen = { activation = "gelu" }'
+
+
+def numbered(folder):
+    return sorted((result.index, result.case.id) for result in read_results(folder) if result.index is not None)
+
+
+def test_three_bugs_are_three_findings_each_at_its_threshold(tmp_path):
+    bugs = fails_if(many=lambda c: c.experts > 40, long=lambda c: c.tokens > 20, both=lambda c: c.bias and c.slots > 1)
+    run = campaign(tmp_path, bugs, 120, workers=2)
+    found = {each.result.signature: replace(each.result.case, seed=0) for each in read_findings(tmp_path)}
+    assert found == {
+        "many": Case(1, 32, 32, 41, 1),
+        "long": Case(21, 32, 32, 1, 1),
+        "both": Case(1, 32, 32, 1, 1, bias=True, ranks=(1, 1)),
+    }
+    assert sum(each.cases for each in run.account.findings.found) == run.account.tally.failures
+    assert run.account.exit_status == 1
+
+
+def test_two_bugs_with_no_known_cause_stay_apart(tmp_path):
+    def outcome(case):
+        return Result(case, "fail") if case.dtype == "float16" or case.negative_ids else passes(case)
+
+    assert len(campaign(tmp_path, outcome, 80).account.findings.found) == 2
+
+
+def test_a_flaky_failure_has_its_rate(tmp_path):
+    calls = itertools.count()
+    campaign(tmp_path, fails_if(race=lambda case: case.bias and next(calls) % 3 == 0))
+    (finding,) = read_findings(tmp_path)
+    assert finding.flaky
+    assert 0.2 < finding.failed / finding.runs < 0.5
+    assert finding.result.case.tokens == 1
+
+
+def test_unsteered_cases_depend_on_neither_workers_nor_results_nor_shards(tmp_path):
+    campaign(tmp_path / "one", steer=False)
+    campaign(tmp_path / "three", GELU, workers=3, steer=False)
+    shards = [tmp_path / f"shard{i}" for i in (1, 2, 3)]
+    for i, folder in enumerate(shards, 1):
+        campaign(folder, GELU, steer=False, shard=(i, 3))
+    with Record(tmp_path / "all") as record:
+        facts = merge(shards, record, Account(Ledger(), Limits()))
+    assert numbered(tmp_path / "one") == numbered(tmp_path / "three") == numbered(tmp_path / "all")
+    assert (facts["cases"], len(facts["findings"]), facts["exit_status"]) == (40, 1, 1)
+
+
+def test_a_missing_or_foreign_shard_is_no_pass(tmp_path):
+    campaign(tmp_path / "a", cases=4, steer=False, shard=(1, 2))
+    campaign(tmp_path / "b", cases=4, steer=False, shard=(2, 2), seed=2)
+    with Record(tmp_path / "all") as record:
+        assert merge([tmp_path / "a"], record, Account(Ledger(), Limits()))["exit_status"] == 2
+        with pytest.raises(InputError, match="differ in seed"):
+            merge([tmp_path / "a", tmp_path / "b"], record, Account(Ledger(), Limits()))
+
+
+def test_a_torn_last_line_is_set_aside_and_its_case_runs_again(tmp_path):
+    campaign(tmp_path / "whole", GELU, steer=False)
+    campaign(tmp_path / "torn", GELU, 20, steer=False)
+    lines = tmp_path / "torn/results.jsonl"
+    lines.write_bytes(lines.read_bytes()[:-100])
+    run = campaign(tmp_path / "torn", GELU, steer=False)
+    assert numbered(tmp_path / "torn") == numbered(tmp_path / "whole")
+    assert (tmp_path / "torn/results.torn").read_text().startswith('{"case"')
+    assert len(run.account.findings.found) == 1
+
+
+def test_results_of_other_code_are_not_resumed_and_saved_failures_run_first(tmp_path):
+    kernel, folder = tmp_path / "kernel.py", tmp_path / "run"
+
+    def edited(text):
+        kernel.write_text(text)
+        return {str(kernel): hashlib.sha256(text.encode()).hexdigest()}
+
+    campaign(folder, GELU, code=edited("wrong"))
+    (finding,) = read_findings(folder)
+    assert campaign(folder, cases=5, code=edited("fixed")).account.exit_status == 0
+    results = list(read_results(folder))
+    assert (len(results), results[0].case) == (6, finding.result.case)
+    assert len(list(read_findings(folder / "earlier/1"))) == 1
+
+
+def test_the_ledger_keeps_a_known_failure_green_but_no_other(tmp_path):
+    run = campaign(tmp_path / "known", GELU, ledger=KNOWN)
+    assert (run.account.exit_status, run.account.findings.found) == (0, [])
+    assert run.account.tally.known["https://example.org/1"] > 0
+    assert campaign(tmp_path / "other", fails_if(bias=lambda case: case.bias), ledger=KNOWN).account.exit_status == 1
+
+
+@pytest.mark.parametrize(
+    ("example", "cases"),
+    [
+        ("", 80),
+        ('\ncase = { tokens = 1, hidden = 32, intermediate = 32, experts = 1, top_k = 1, activation = "gelu" }', 1),
+    ],
+)
+def test_the_ledger_complains_once_a_bug_is_fixed(example, cases, tmp_path):
+    account = campaign(tmp_path, cases=cases, ledger=KNOWN + example).account
+    assert account.exit_status == 2
+    assert "looks fixed" in account.complaints()[0]
+
+
+def test_steering_goes_to_a_required_kernel_and_to_new_pairs(tmp_path):
+    def outcome(case):
+        return replace(passes(case), kernels=("rare",) * (case.dtype == "float32" and case.weight_format == "mxfp4"))
+
+    free, plain = (
+        campaign(tmp_path / "a", outcome, 100).account,
+        campaign(tmp_path / "b", outcome, 100, steer=False).account,
+    )
+    required = campaign(tmp_path / "c", outcome, 100, kernels=["rare", "absent"]).account
+    assert free.coverage.summary()["pairs_judged"] > plain.coverage.summary()["pairs_judged"]
+    assert required.tally.kernels["rare"] > 2 * free.tally.kernels["rare"]
+    assert required.exit_status == 2
+    assert required.complaints() == ["No judged case launched the kernel absent. Those launched: rare."]
+
+
+def test_running_out_of_memory_is_no_pass_and_no_bug_and_lowers_trust(tmp_path):
+    run = campaign(tmp_path, lambda case: Result(case, "oom") if case.bias else passes(case))
+    assert (run.account.exit_status, run.account.findings.found) == (2, [])
+    assert run.agenda.margin > 1
+
+
+def test_passes_on_empty_cases_alone_are_no_pass(tmp_path):
+    def outcome(case):
+        return Result(case, "skip", declined=True) if case.tokens else passes(case)
+
+    account = campaign(tmp_path, outcome, 120).account
+    assert (account.tally.judged > 0, account.exit_status) == (True, 2)
+
+
+def test_ten_times_the_cases_take_the_same_memory(tmp_path):
+    def held(cases):
+        tracemalloc.start()
+        run = campaign(tmp_path / str(cases), GELU, cases, steer=False)
+        run.account.coverage = run.agenda = None  # a counter for each pair of features, of which there are only so many
+        gc.collect()
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return size
+
+    assert held(300) < held(30) + 20_000
+
+
+def test_two_commands_cannot_share_a_folder(tmp_path):
+    with Record(tmp_path), pytest.raises(InputError, match="another moecheck"):
+        campaign(tmp_path)

@@ -1,0 +1,67 @@
+"""The space of cases, and its strategies."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moecheck import Case, InputError, Supports
+from moecheck.core.pins import Pins
+from moecheck.fuzz.search.features import features
+from moecheck.fuzz.search.space import SCALES, Space
+from moecheck.fuzz.search.steering import numbered_case, survey
+from moecheck.fuzz.sizes import peak_bytes
+from moecheck.fuzz.strategies import cases
+
+EVERYTHING = Supports.everything()
+NARROW = Supports(("float16",), ("mxfp4",), ("gelu",), False, False, 128, 48, max_experts=6, max_slots=2, max_rank=12)
+
+
+@settings(max_examples=60)
+@given(data=st.data(), memory=st.sampled_from([2**27, 2**30, 2**36]))
+@pytest.mark.parametrize("supports", [Supports(), NARROW, EVERYTHING], ids=["plain", "narrow", "everything"])
+def test_every_case_is_supported_and_fits(supports, data, memory):
+    case = data.draw(cases(supports, memory, SCALES))
+    assert supports.refusal(case) is None
+    assert (supports.refusal(replace(case, past_limit=False)) is not None) == case.past_limit
+    assert max(peak_bytes(case, "cpu"), peak_bytes(case, "cuda")) <= memory
+    assert Case.from_json(case.to_json()) == case
+
+
+@settings(max_examples=40)
+@given(case=cases(EVERYTHING, tokens=(3, 700), hidden=50, slots=3, rank=6, ep=3, tp=2))
+def test_pins_hold(case):
+    assert (case.tokens in (3, 700), case.hidden, case.ranks, case.split.ep, case.tp) == (True, 50, (6, 6, 6), 3, 2)
+
+
+def test_impossible_pins_are_refused_with_the_reason():
+    with pytest.raises(InputError, match="bfloat16 is not supported"):
+        cases(NARROW, dtype="bfloat16")
+    with pytest.raises(InputError, match="'colour' is no field"):
+        cases(colour=1)
+
+
+def test_the_space_holds_the_places_where_bugs_live():
+    space = Space(replace(EVERYTHING, max_experts=1024), Pins(), 2**36, ("cuda",), processes=4)
+    drawn = [*survey(space, "small", 700), *survey(space, "large", 100)]
+    seen = {feature for case in drawn for feature in features(case).items()}
+    assert seen >= {
+        *(("tokens", "0"), ("top_k", "other"), ("rank", "1"), ("rank", "129 or more"), ("adapters", "mixed ranks")),
+        *(("placement", how) for how in ("contiguous", "round-robin", "uneven", "arbitrary", "an empty rank")),
+        *(
+            ("tp", "sharded adapters"),
+            ("transport", "all-to-all"),
+            ("size", "past 2³¹ elements"),
+            ("limit", "one past"),
+        ),
+        *(("values", "heavy_tails"), ("values", "exact"), ("calls", "a sequence"), ("shared_expert", "yes")),
+    }
+    assert {1, 1024, 1025} <= {case.experts for case in drawn}
+    assert any((case.hidden, case.intermediate, case.experts) == (7168, 2048, 256) for case in drawn)
+
+
+def test_unsteered_cases_come_in_families_that_share_their_kernels():
+    family = [numbered_case(Space(), "small", 5, index) for index in range(4, 8)]
+    assert len(set(family)) == 4
+    assert len({(case.dtype, case.weight_format, case.activation, case.bias) for case in family}) == 1
