@@ -45,7 +45,8 @@ class Worker:
         self.target, self._timeout, self._echo = target, timeout, echo
         limit = parse_bytes(memory) if memory else None
         self._settings = {"target": target, "device": device, "memory": limit, "number": number}
-        self._environment = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        # Threads that spin while they wait make the oracle's many small steps a hundred times slower on a busy machine.
+        self._environment = {"OMP_WAIT_POLICY": "PASSIVE"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._process: subprocess.Popen[bytes] | None = None
         self._killed = False
         self.info: dict[str, Any] = {}  # device, limits, versions, commit, and the hashes of the code loaded so far

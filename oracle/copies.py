@@ -42,6 +42,10 @@ class Arithmetic:
         """The result of a transcendental function."""
         return value
 
+    def activated(self, f: Activation, gate: Tensor, up: Tensor, hidden: Tensor) -> Tensor:
+        """The activation's result, given with its inputs."""
+        return hidden
+
     def term(self, name: str, value: Tensor) -> Tensor:
         """A named part of the formula: `gate.bias`, `down.adapter` and so on."""
         return value
@@ -60,7 +64,8 @@ def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
     up = _project(p, "up", pairs, x, None, how)
     gate, up = (_project(p, "gate", pairs, x, None, how), up) if p.gate else (up, up.new_ones(1, 1, 1))
     early, late = how.split_weight(weight)
-    hidden = how.round("hidden", _activate(p.activation, gate, up, how) * early, "hidden")
+    hidden = how.activated(p.activation, gate, up, _activate(p.activation, gate, up, how))
+    hidden = how.round("hidden", hidden * early, "hidden")
     out = _project(p, "down", pairs, hidden, early, how)
     terms = pairs.by_token(how.round("weighted", out * late, "down").expand(-1, how.copies, -1))
     if shared := p.shared_layer():

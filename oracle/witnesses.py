@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moecheck.core.activation import Activation
 from moecheck.core.chunks import WITNESSES
 from moecheck.core.formats import FP8
 from moecheck.core.problem import Problem, Projection
@@ -97,6 +98,19 @@ class _Rounding(Arithmetic):
         noise = self._normal("function", len(value), self.copies, value.shape[2])
         return value * (1 + FUNCTION_ERROR / 2 * (noise + self._normal("function.bias", self.copies, 1)))
 
+    def activated(self, f: Activation, gate: Tensor, up: Tensor, hidden: Tensor) -> Tensor:
+        """A very noisy input may only now and then cross a bend of the activation, and in none of the copies.
+
+        Its error is a sum of at most four uniform ones, so it stays within 4σ. If a quarter of the swing over that
+        range is far more than the copies show, which on a straight stretch it cannot be, it is added as noise.
+        """
+        (gate, gate_variance), (up, up_variance) = _moments(gate), _moments(up)
+        gate_step, up_step, middle = 4 * gate_variance.sqrt(), 4 * up_variance.sqrt(), f.gating(gate, up)
+        corners = [f.gating(gate + a * gate_step, up + b * up_step) for a in (-1, 1) for b in (-1, 1)]
+        swing = (torch.stack(corners) - middle).abs().amax(0) / 4
+        unseen = torch.where(swing.square() > 3 * _moments(hidden)[1], swing, 0)
+        return hidden.addcmul(self._normal("bend", len(hidden), self.copies, hidden.shape[2]), unseen)
+
     def split_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         first = torch.arange(self.copies, device=self.device)[:, None] >= self.copies // 2
         return torch.where(first, weight, 1), torch.where(first, 1, weight)
@@ -109,6 +123,12 @@ class _Rounding(Arithmetic):
         return table[start : start + size].view(shape)
 
 
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance over the copies."""
+    mean = values.mean(1, keepdim=True)
+    return mean, (values - mean).square_().mean(1, keepdim=True)
+
+
 def _cpu_matmul_is_reduced() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
 
@@ -117,9 +137,10 @@ def _cpu_matmul_is_reduced() -> bool:
 def _phases(grid: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """[copies, 1] in [0, 1). Every second copy has one phase at all places, as a kernel has one grid.
 
-    They are evenly spaced: copies whose grids nearly agree err alike, which the tests would take for a bias.
+    There is one in each 64th: copies whose grids nearly agree err alike, which the tests would take for a bias.
+    Even spacing would not do. It is one float16 step of a value near a power of two, which all would round alike.
     """
-    phases = (np.arange(WITNESSES) + 0.5) / WITNESSES
+    phases = (np.arange(WITNESSES) + np.random.RandomState(2).uniform(size=WITNESSES)) / WITNESSES
     phases[1::2] = np.random.RandomState(zlib.crc32(grid.encode())).permutation(phases[1::2])
     phases[::2] = np.random.RandomState(0).permutation(phases[::2])
     return torch.tensor(phases, dtype=dtype, device=device)[:, None]

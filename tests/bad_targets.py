@@ -63,7 +63,7 @@ def segfaults_with_adapters(p):
 
 def prints_for_ever(p):
     while True:
-        print("still here " * 1000)
+        os.write(1, b"still here " * 1000)
 
 
 _hoard = []

@@ -3,8 +3,8 @@
 import gc
 import hashlib
 import itertools
-import tracemalloc
 from dataclasses import replace
+from types import FunctionType
 
 import pytest
 
@@ -15,10 +15,17 @@ from moecheck.fuzz.campaign.merging import merge
 from moecheck.fuzz.campaign.settings import Limits
 from moecheck.fuzz.record import Record, read_findings, read_results
 from moecheck.fuzz.result import Result
+from moecheck.fuzz.search import steering
+from moecheck.fuzz.search.features import Coverage
 from tests.scripted import campaign, fails_if, passes
 
 GELU = fails_if(gelu=lambda case: case.activation == "gelu")
 KNOWN = '[[known]]\nlink = "https://example.org/1"\nwhen = { activation = "gelu" }'
+
+
+@pytest.fixture(autouse=True)
+def short_survey(monkeypatch):
+    monkeypatch.setattr(steering, "SURVEYED", 4)
 
 
 def numbered(folder):
@@ -152,15 +159,17 @@ def test_passes_on_empty_cases_alone_are_no_pass(tmp_path):
 
 def test_ten_times_the_cases_take_the_same_memory(tmp_path):
     def held(cases):
-        tracemalloc.start()
-        run = campaign(tmp_path / str(cases), GELU, cases, steer=False)
-        run.account.coverage = run.agenda = None  # a counter for each pair of features, of which there are only so many
-        gc.collect()
-        size = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        return size
+        run = campaign(tmp_path / str(cases), GELU, cases)
+        seen, waiting = set(), [run]
+        while waiting:
+            thing = waiting.pop()
+            # Coverage has a counter for each pair of features, and there are only so many.
+            if id(thing) not in seen and not isinstance(thing, type | FunctionType | Coverage):
+                seen.add(id(thing))
+                waiting += gc.get_referents(thing)
+        return len(seen)
 
-    assert held(300) < held(30) + 20_000
+    assert held(300) < 1.2 * held(30)
 
 
 def test_two_commands_cannot_share_a_folder(tmp_path):

@@ -70,3 +70,8 @@ def test_a_bias_far_below_the_noise_is_caught_in_bfloat16(name, words, seed, dev
 def test_the_diagnosis_reads_as_a_sentence(name, changes, words, device):
     (result,) = measuring.on_cases(name, (replace(Case(24, 96, 64, 4, 2, ranks=(8, 8)), **changes),), str(device))
     assert words in result.reason
+
+
+@pytest.mark.parametrize("seed", [1_001_980, 1_004_113, 1_014_010, 1_014_430, 1_010_633])
+def test_constants_near_a_power_of_two_and_a_noisy_gate_near_its_bend_raise_no_alarm(seed, device):
+    assert [each for each in measuring.on_correct_kernels(seed, str(device)) if each.status == "fail"] == []

@@ -52,13 +52,13 @@ class Space:
     processes: int = 0  # splits of this many ranks may run under torch.distributed
 
     def draw(self, pick: Pick, scale: str = "tiny") -> Case:
-        draft = _Draft(self, pick, scale)
-        draft.choose_kinds()
-        if scale not in ("model", "huge") or not draft.choose_real_size():
-            draft.choose_ranks()
-            draft.choose_sizes()
-        draft.choose_details()
-        return draft.case
+        """Most small cases fit anyway, so the estimate is first taken only of the finished one."""
+        if (
+            scale in ("tiny", "small")
+            and self.bytes_for(case := _Draft(self, pick, scale, False).finish()) <= self.memory
+        ):
+            return case
+        return _Draft(self, pick, scale, True).finish()
 
     def bytes_for(self, case: Case) -> int:
         return max(peak_bytes(case, device_type) for device_type in self.device_types)
@@ -113,14 +113,22 @@ def _work(case: Case) -> tuple[int, ...]:
 class _Draft:
     """A case that grows by one choice at a time. A choice that does not fit gives way to the next smaller."""
 
-    def __init__(self, space: Space, pick: Pick, scale: str) -> None:
+    def __init__(self, space: Space, pick: Pick, scale: str, watch_memory: bool) -> None:
         self._space, self._pick, self._scale, self.case = space, pick, scale, space.smallest
-        self._supports, self._pins = space.supports, space.pins
+        self._supports, self._pins, self._watch_memory = space.supports, space.pins, watch_memory
         # Pins and a target's multiples may by themselves be past the scale's limits.
         pinned = replace(self.case, tokens=max(self._pins.tokens, default=1))
         self._limits = [max(limit, 8 * least) for limit, least in zip(_WORK[scale], _work(pinned), strict=True)]
 
-    def choose_kinds(self) -> None:
+    def finish(self) -> Case:
+        self._choose_kinds()
+        if self._scale not in ("model", "huge") or not self._choose_real_size():
+            self._choose_ranks()
+            self._choose_sizes()
+        self._choose_details()
+        return self.case
+
+    def _choose_kinds(self) -> None:
         if self._pins.tokens:
             self._try(tokens=self._pick("tokens", self._pins.tokens))
         supports = self._supports
@@ -132,7 +140,7 @@ class _Draft:
         for name in (name for name in OPT_INS if getattr(supports, name)):
             self._choose(name, (False, True) if name == "fp8_activations" else _RARELY)
 
-    def choose_real_size(self) -> bool:
+    def _choose_real_size(self) -> bool:
         if self._scale == "huge":
             shape = self._pick("shape", _HUGE)
             changes = dict(zip(("tokens", "hidden", "intermediate", "experts", "top_k"), shape, strict=True))
@@ -149,7 +157,7 @@ class _Draft:
             self._limits = list(map(min, self._limits, _WORK["medium"]))
         return fits
 
-    def choose_ranks(self) -> None:
+    def _choose_ranks(self) -> None:
         """Whether the case is a whole layer, one rank's part, or all the ranks; and what calls follow the first."""
         processes, ep, tp = self._space.processes, self._pins.ep, self._pins.tp
         plans = ["one call"] * 4 + ["relations", "sequence", "one rank", "split", "split"]
@@ -174,10 +182,10 @@ class _Draft:
             if split.tp > 1 and self._supports.sharded_adapters and self._pick("sharded", (False, True)):
                 self._try(split=replace(split, sharded_adapters=True), ranks=self.case.ranks or (self._pins.rank or 1,))
 
-    def choose_sizes(self) -> None:
+    def _choose_sizes(self) -> None:
         larger = _LARGER if self._scale not in ("tiny", "small") else ()
         # Widths first go to a size at which errors can be told apart. Then each size in turn has first call.
-        self._try(hidden=32, intermediate=32)
+        self._try(**{name: 32 for name in ("hidden", "intermediate") if name not in self._pins.fields})
         steps = [
             lambda: self._choose_size("tokens", (*_TOKENS, *larger, *self._dispatch_tokens())),
             lambda: self._choose_size("hidden", (*_WIDTHS, *larger)),
@@ -191,7 +199,7 @@ class _Draft:
         for step in steps[first:] + steps[:first]:
             step()
 
-    def choose_details(self) -> None:
+    def _choose_details(self) -> None:
         case, light = self.case, self._scale in ("model", "huge")
         if self._scale != "huge":
             self._choose("routing", ("uniform", *ROUTINGS))
@@ -295,6 +303,8 @@ class _Draft:
         attempt(sorted(set(options) - {0}, reverse=True))
 
     def _try(self, **changes: Any) -> bool:
+        if all(getattr(self.case, name) == value for name, value in changes.items()):
+            return True
         try:
             case = self._space.aligned(self.case, changes)
         except InputError:
@@ -303,7 +313,7 @@ class _Draft:
             return False
         if any(work > limit for work, limit in zip(_work(case), self._limits, strict=True)):
             return False
-        if self._space.bytes_for(case) > self._space.memory:
+        if self._watch_memory and self._space.bytes_for(case) > self._space.memory:
             return False
         self.case = case
         return True

@@ -32,7 +32,8 @@ _COMPILED_IN = (
     "top_k",
     "rank",
 )
-_FAMILY, _CANDIDATES, _KEPT = 4, 8, 8
+_FAMILY, _CANDIDATES, _KEPT = 4, 6, 8
+SURVEYED = 400
 
 
 class _Picker:
@@ -66,10 +67,10 @@ def numbered_case(space: Space, size: str, seed: int, index: int) -> Case:
     return space.draw(_Picker(f"{seed}/{index}", _compiled_in(first.choices)), scale) if index % _FAMILY else case
 
 
-def survey(space: Space, size: str, count: int = 400) -> Iterator[Case]:
+def survey(space: Space, size: str, count: int | None = None) -> Iterator[Case]:
     """Cases that show what the space holds. None of them is run."""
     scales = list(_SCHEDULES[size])
-    return (space.draw(_Picker(f"survey/{n}"), scales[n % len(scales)]) for n in range(count))
+    return (space.draw(_Picker(f"survey/{n}"), scales[n % len(scales)]) for n in range(count or SURVEYED))
 
 
 @dataclass
@@ -99,15 +100,15 @@ class Steering:
         elif self._compiled and dice.chance("reuse") < min(0.85, 2 * self._compiling_share()):
             kept = _compiled_in(dice("compiled", self._compiled))
         candidates = []
-        for number in range(_CANDIDATES):
+        # The most novel case is mostly an intricate one, so one time in four any will do.
+        for number in range(1 if dice.chance("any") < 0.25 else _CANDIDATES):
             key = f"{self.seed}/{index}/{number}"
             if parent:
                 kept = {name: value for name, value in parent.items() if _Picker(key).chance(f"keep {name}") < 0.8}
             picker = _Picker(key, {name: value for name, value in kept.items() if name != "seed"})
             case = self.space.draw(picker, scale)
             candidates.append((self.coverage.novelty(case) * appeal(case), case, picker.choices))
-        # The most novel case is mostly an intricate one, so one time in four any will do.
-        _, case, choices = max(candidates[: 1 if dice.chance("any") < 0.25 else None], key=lambda each: each[0])
+        _, case, choices = max(candidates, key=lambda each: each[0])
         self._running[index] = scale, choices | {"scale": scale}
         return case
 
