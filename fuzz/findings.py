@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from moecheck.core.case import Case
@@ -39,8 +39,19 @@ class Findings:
     def __init__(self) -> None:
         self.found: list[Finding] = []
         self.waiting: list[Finding] = []
+        self._unnamed = 0
+
+    @property
+    def causes(self) -> frozenset[str]:
+        return frozenset(each.result.signature for each in self.found) - {""}
 
     def offer(self, failure: Result) -> None:
+        """Two bugs at once have no known cause. So the 1st, 2nd, 4th … such failure is looked into in any case."""
+        if not failure.signature and self.causes:
+            self._unnamed += 1
+            if self._unnamed.bit_count() == 1:
+                self.waiting.append(Finding(failure, failure.case))
+                return
         self._place(Finding(failure, failure.case))
 
     def settle(self, taken: Finding, investigated: Finding) -> None:
@@ -76,7 +87,9 @@ class Findings:
         return False
 
 
-def investigate(finding: Finding, run: Callable[[Case], Result], seconds: float, supports: Supports) -> Finding:
+def investigate(
+    finding: Finding, run: Callable[[Case], Result], seconds: float, supports: Supports, known: Collection[str] = ()
+) -> Finding:
     """Shrink it, and repeat the result to see whether it fails every time."""
     deadline, failure = time.monotonic() + seconds, finding.result
 
@@ -93,7 +106,7 @@ def investigate(finding: Finding, run: Callable[[Case], Result], seconds: float,
         if failed == 1:  # it needs luck, or the cases that its process ran before
             return replace(finding, runs=runs, failed=1)
     tries = 1 if failed == runs else min(8, math.ceil(3 * runs / failed))
-    shrunk = shrink(failure, run, deadline - time.monotonic() - seconds / 10, supports, tries)
+    shrunk = shrink(failure, run, deadline - time.monotonic() - seconds / 10, supports, tries, known)
     if shrunk is not failure or failed == runs:
         again = repeat(
             shrunk, _REPEATS if failed == runs else _FLAKY_REPEATS, min(deadline, time.monotonic() + seconds / 10)

@@ -22,7 +22,7 @@ from moecheck.fuzz.gauge import Gauge
 from moecheck.fuzz.launches import Launches
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.provenance import LoadedCode, versions
-from moecheck.fuzz.trial import run_case
+from moecheck.fuzz.trial import own_error, run_case
 
 # A process that has come to hold this share of the budget between cases, within these bounds, is replaced.
 _LEAK_SHARE, _LEAK_BOUNDS = 1 / 4, (2**27, 2**30)
@@ -72,7 +72,14 @@ class _Server:
             self.launches.take()
             self.processes.kernels.clear()
             case = Case.from_dict(request["case"])
-            result = run_case(case, self.target, self.device, budget, self._clock, self.processes, request["margin"])
+            try:
+                result = run_case(
+                    case, self.target, self.device, budget, self._clock, self.processes, request["margin"]
+                )
+            except InputError:
+                raise
+            except Exception as error:
+                result = own_error(case, error)
             kernels, compiling = self.launches.take()
             kernels = sorted({*kernels, *self.processes.kernels})
             result = replace(result, kernels=tuple(kernels), compile_seconds=compiling)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,18 +20,24 @@ Changes = dict[str, Any]
 
 
 def shrink(
-    failure: Result, run: Callable[[Case], Result], seconds: float, supports: Supports | None = None, tries: int = 1
+    failure: Result,
+    run: Callable[[Case], Result],
+    seconds: float,
+    supports: Supports | None = None,
+    tries: int = 1,
+    known: Collection[str] = (),
 ) -> Result:
     """The smallest such failure found in that time. One with no known cause may gain one on the way.
 
+    It keeps clear of `known` causes, to bring out another bug behind them, and falls back on one if it finds none.
     A flaky failure needs several `tries` before a case counts as right.
     """
-    shrinker = _Shrinker(failure, run, time.monotonic() + seconds, supports or Supports.everything(), tries)
+    shrinker = _Shrinker(failure, run, time.monotonic() + seconds, supports or Supports.everything(), tries, known)
     before = None
     while before != shrinker.case:
         before = shrinker.case
         shrinker.go_round()
-    return shrinker.best
+    return shrinker.best if shrinker.best.signature else shrinker.familiar or shrinker.best
 
 
 def contains(case: Case, minimal: Case) -> bool:
@@ -55,10 +61,17 @@ def _amounts(case: Case) -> tuple[int, ...]:
 
 class _Shrinker:
     def __init__(
-        self, best: Result, run: Callable[[Case], Result], deadline: float, supports: Supports, tries: int
+        self,
+        best: Result,
+        run: Callable[[Case], Result],
+        deadline: float,
+        supports: Supports,
+        tries: int,
+        known: Collection[str],
     ) -> None:
         self.best, self._run, self._deadline, self._supports, self._tries = best, run, deadline, supports, tries
-        self._tried = {best.case}
+        self._tried, self._known = {best.case}, known
+        self.familiar: Result | None = None  # the last failure met that had a known cause
 
     @property
     def case(self) -> Case:
@@ -150,6 +163,9 @@ class _Shrinker:
                     return False
                 result = self._run(case)
                 if result.status == self.best.status and self.best.signature in ("", result.signature):
+                    if not self.best.signature and result.signature in self._known:
+                        self.familiar = result
+                        return False
                     self.best = result
                     return True
         return False

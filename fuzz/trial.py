@@ -2,8 +2,10 @@
 
 import contextlib
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -77,6 +79,14 @@ def try_case(case: Case, target: Target, examiner: Examiner) -> Result:
             return replace(result, reason=f"{result.reason} Confirmed on fresh values.")
     reason = f"a marginal alarm did not recur on {_FRESH_DRAWS} fresh draws of values: {result.reason}"
     return replace(result, status="inconclusive", reason=reason, signature="")
+
+
+def own_error(case: Case, error: Exception) -> Result:
+    """An exception outside the target's code must not pass unseen, nor be laid at the target's door for certain."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    signature = f"{type(error).__name__} in moecheck at {Path(frame.filename).name}:{frame.lineno}"
+    blame = "Either moecheck has a bug, or the target has damaged its process."
+    return Result(case, "crash", f"{signature}: {str(error).strip()[:500]}\n{blame}", signature)
 
 
 def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:

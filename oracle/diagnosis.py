@@ -39,9 +39,14 @@ def explain(
     panel = Panel.convene(part, truth[rows], sigma[rows], contract, p.tokens)
     evidence = Evidence(part, panel, output[rows].double(), wrong[rows], truth)
 
-    fitting = sorted(_fitting(evidence, fixed_formulas(evidence)), key=lambda each: each[0])
+    # An error that is the same in every column, as on constant inputs, would suit any formula with a free number.
+    featureless = _passes(evidence, panel.truth + (evidence.output - panel.truth).roll(1, 1))
+    formulas = (each for each in fixed_formulas(evidence) if not (each.fitted and featureless))
+    fitting = sorted(_fitting(evidence, formulas), key=lambda each: each[0])
     if fitting:
         return _plainest(fitting, panel)
+    if featureless:
+        return "", "The error is alike in all columns, which leaves too little to tell its cause."
     if coarser := _coarser_contract(evidence, contract):
         return "lower precision", f"No change of formula explains it, and it would pass if it declared {coarser}."
     for left, _, explanation in _fitting(evidence, by_token(evidence)):

@@ -26,6 +26,7 @@ class Explanation:
     cause: str
     sentence: str
     output: Tensor  # [T, H]: what that formula gives
+    fitted: bool = False  # whether a number in it was chosen to suit the output
 
 
 @dataclass(frozen=True)
@@ -166,15 +167,15 @@ def _scaled_terms(e: Evidence) -> Iterator[Explanation]:
             gain, before, output = gain + step, output, at(gain + step)
             slope = (output - before) / step
         how = "counted twice" if abs(gain - 2) < 0.02 else f"scaled by {gain:.4g}"
-        yield Explanation(f"{label} scaled", f"The error equals the {label} term {how}.", output)
+        yield Explanation(f"{label} scaled", f"The error equals the {label} term {how}.", output, fitted=True)
 
     gain = 1 + _step(e, truth, truth)
     sentence = f"The whole output is scaled by {gain:.6g}"
     # Cutting instead of rounding loses 0.72·u of a value on average, and a kernel may do it in up to seven places.
     if 0.3 < (1 - gain) / (torch.finfo(e.problem.x.dtype).eps / 2) < 5:
-        yield Explanation("lower precision", f"{sentence}, as by casts that truncate.", gain * truth)
+        yield Explanation("lower precision", f"{sentence}, as by casts that truncate.", gain * truth, fitted=True)
     else:
-        yield Explanation("output scaled", f"{sentence}.", gain * truth)
+        yield Explanation("output scaled", f"{sentence}.", gain * truth, fitted=True)
 
 
 def _step(e: Evidence, output: Tensor, slope: Tensor) -> float:

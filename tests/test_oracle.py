@@ -159,3 +159,9 @@ def test_a_probe_sees_one_wrong_fp8_weight_that_statistics_cannot(weight_format,
         verdicts[values] = judge(p, Fused(broken)(broken))
     assert (verdicts["unit"].status, verdicts["exact"].status) == ("pass", "fail")
     assert "only in column 7" in verdicts["exact"].reason
+
+
+def test_no_cause_is_fitted_to_an_error_that_is_alike_in_all_columns(device):
+    p = build(Case(4, 32, 32, 2, 1, activation="swiglu_oai", values="constant"), device)
+    verdict = judge(p, (1.3 * reference.layer(p)).bfloat16())
+    assert (verdict.status, verdict.cause) == ("fail", "")

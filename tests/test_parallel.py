@@ -63,3 +63,8 @@ def test_real_processes_with_all_reduce_and_all_to_all(device, budget):
         processes.stop()
     assert [(each.status, each.reason) for each in results] == [("pass", "")] * 3
     assert "project_kernel" in processes.kernels
+
+
+def test_fully_sharded_adapters_on_a_slice_of_one(device, budget):
+    case = Case(3, 64, 2, 1, 1, ranks=(4,), split=Split(tp=2, sharded_adapters=True))
+    assert run_case(case, optimized.TARGET, device, budget).status == "pass"

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -125,8 +126,11 @@ def test_a_required_kernel_must_have_run(moecheck, tmp_path):
     assert "project_kernel" in results(tmp_path / "run")[0]["kernels"]
 
 
-def test_ray_outlives_a_worker_killed_midway(tmp_path):
+def test_ray_outlives_a_worker_killed_midway(tmp_path, monkeypatch, request):
     pytest.importorskip("ray")
+    short = tempfile.TemporaryDirectory()  # Ray's sockets go there, and their paths have a limit
+    request.addfinalizer(short.cleanup)
+    monkeypatch.setenv("RAY_TMPDIR", short.name)
     (tmp_path / "hang").touch()
     arguments = (
         "fuzz",

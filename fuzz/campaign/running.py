@@ -204,7 +204,7 @@ class Campaign:
         self._notify(f"{failure.status} at {time.monotonic() - self._began:.1f} s, shrinking: {failure.case}")
         # Past the deadline, all findings together get the time of two.
         seconds = min(limits.shrink_time, self._deadline + 2 * limits.shrink_time - time.monotonic())
-        finding = investigate(suspect, run, seconds, self.agenda.supports)
+        finding = investigate(suspect, run, seconds, self.agenda.supports, self.account.findings.causes)
         with self._lock:
             self.account.findings.settle(suspect, finding)
             self._investigating = False

@@ -64,8 +64,8 @@ def fully_sharded(p: Problem, group: Group) -> Problem:
     def share(name: str, q: Projection) -> Projection:
         if q.lora_a is None or q.lora_b is None:
             return q
-        a, b = (factor.chunk(group.size, 2)[group.rank].contiguous() for factor in (q.lora_a, q.lora_b))
-        a, b = (q.lora_a, b) if name == "down" else (a, q.lora_b)
+        cut = (q.lora_b if name == "down" else q.lora_a).chunk(group.size, 2)[group.rank].contiguous()
+        a, b = (q.lora_a, cut) if name == "down" else (cut, q.lora_b)
         return replace(q, lora_a=a, lora_b=b, adapter_shards=group.size)
 
     return replace(tensor_shard(p, group.rank, group.size).with_projections(share), tp_group=group)
