@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from moecheck.core.problem import Problem
 
 _BAND = 2**14  # bytes; a multiple of any alignment that a kernel asks for
+_PIECE = 2**24  # bytes compared at a time, since a GPU keeps a flag for each
 _FRESH = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
 
 
@@ -58,6 +59,7 @@ class Guarded:
             name = self._names[id(original)]
             if (torch.cat([buffer[:_BAND], buffer[-_BAND:]]) != _poison_byte(original.dtype)).any():
                 return "out of bounds", f"The target wrote just outside its input {name}."
-            if copy.shape != original.shape or not torch.equal(buffer[_BAND:-_BAND], _bytes_of(original)):
+            pieces = (each.split(_PIECE) for each in (buffer[_BAND:-_BAND], _bytes_of(original)))
+            if copy.shape != original.shape or not all(map(torch.equal, *pieces)):
                 return "input changed", f"The target changed its input {name}."
         return None

@@ -18,11 +18,13 @@ from moecheck.core.device import describe_device, pick_device
 from moecheck.core.errors import InputError
 from moecheck.core.loading import load_target
 from moecheck.core.memory import MemoryBudget
+from moecheck.files.building import build
 from moecheck.fuzz.gauge import Gauge
 from moecheck.fuzz.launches import Launches
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.provenance import LoadedCode, versions
 from moecheck.fuzz.trial import own_error, run_case
+from moecheck.oracle import expect
 
 # A process that has come to hold this share of the budget between cases, within these bounds, is replaced.
 _LEAK_SHARE, _LEAK_BOUNDS = 1 / 4, (2**27, 2**30)
@@ -51,6 +53,9 @@ class _Server:
         self.code = LoadedCode(settings["target"])
         self.target = load_target(settings["target"])
         self.processes = RankProcesses(settings["target"], self.device)
+        if self.device.type == "cuda":  # the oracle's tables and cuBLAS's workspace belong to no case
+            p = build(Case(1, 8, 8, 1, 1), self.device)
+            expect(p).judge(p.x, diagnose=False)
         gc.freeze()  # so that collecting after each case does not walk all of torch
         self.send(
             "ready",

@@ -1,5 +1,6 @@
 """How much memory judging a case takes, estimated before anything is allocated."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from moecheck.core.case import Case, Split
@@ -14,52 +15,80 @@ from moecheck.core.chunks import (
 
 # What an idle worker holds: torch and Triton on the host, and a CUDA context on a card.
 PROCESS_BYTES = {"cpu": 384 * 2**20, "cuda": 640 * 2**20}
-_FIXED = 2**25  # small tensors, and the allocator's rounding
+# Small tensors and the allocator's rounding. On the host, freed blocks that malloc cannot reuse come on top.
+_FIXED, _HOST_SLACK = 2**24, 1.15
 
 
 def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] | None = None) -> int:
     """For the problem, its guarded copy, the target and the oracle, beyond what an idle worker holds."""
     split, T = case.split or Split(), max((case.tokens, *case.calls))
-    rows = T * case.hidden * case.item_bytes
-    held = _layer_bytes(case) // case.tp_size + rows * (1 + case.strided_x)
-    # One copy is ours and one the target's. Later calls bring another each, and new adapters with relations.
-    problem = held * (2 + (bool(case.calls) or case.relations)) + 4 * _adapter_bytes(case) * case.relations
-    problem += held * (split.tp - 1) * split.sharded_adapters + 10 * rows * split.world * (split.world > 1)
-    if split.transport != "in-turn":
-        problem += split.world * 2 * held
-    target = (target_need or _usual_need)(case)
-    building = _layer_bytes(case) * (1 + (case.values in ("constant", "positive", "cancelling")) + (case.tp_size > 1))
-    building += max(12 * T * case.hidden, 4 * T * case.hidden + 20 * T * case.experts) + 5 * 8 * min(
-        GENERATOR_ELEMENTS[device_type], len(case.owned_experts) * case.hidden * case.intermediate
-    )
-    return int(_FIXED + max(building, problem + target + 2 * rows + _oracle_bytes(case, T, device_type)))
+    whole, rows = case.weight_bytes + _adapter_bytes(case), T * case.hidden * case.item_bytes
+    layer = whole // case.tp_size
+    held = layer + rows * (1 + case.strided_x)
+    # One copy is ours and one the target's. Later calls bring more, and relations bring other adapters too.
+    problem = held * (2 + bool(case.calls) + 2 * case.relations) + 2 * _adapter_bytes(case) * case.relations
+    if case.split:  # and each rank's share, output, truth and σ are kept for the sum
+        problem += (rows + 16 * T * case.hidden) * split.world + layer * split.tp * split.sharded_adapters // 2
+        problem += 2 * held * split.world * (split.transport != "in-turn")
+    need = (target_need or _usual_need)(case)
+    packed = min(
+        need, case.weight_bytes * (case.weight_format == "mxfp4" or not target_need) + _adapter_bytes(case, 16)
+    )  # is taken to stay while the oracle works; the rest lasts for a call
+    judging = problem + packed + 2 * rows + max(need - packed, _oracle_bytes(case, T, device_type))
+
+    building = whole * (1 + (case.values in ("constant", "positive", "cancelling")) + (case.tp_size > 1))
+    building += T * (8 * case.hidden + 20 * case.experts)
+    largest = max(case.hidden, case.intermediate) * max(min(case.hidden, case.intermediate), *case.ranks, 1)
+    building += 32 * min(GENERATOR_ELEMENTS[device_type], _local_experts(case) * largest)
+    return int(_FIXED + max(building, judging) * (_HOST_SLACK if device_type == "cpu" else 1))
 
 
-def _adapter_bytes(case: Case) -> int:
-    experts = case.experts if case.local_experts is None else len(case.local_experts)
-    factors = case.slots * experts * (case.hidden + case.intermediate) * max(case.ranks, default=0)
+def _local_experts(case: Case) -> int:
+    return case.experts if case.local_experts is None else len(case.local_experts)
+
+
+def _adapter_bytes(case: Case, rank_multiple: int = 1) -> int:
+    rank = max(case.ranks, default=0)
+    factors = case.slots * _local_experts(case) * (case.hidden + case.intermediate) * (rank + -rank % rank_multiple)
     return (2 + case.gated) * factors * case.item_bytes
 
 
-def _layer_bytes(case: Case) -> int:
-    return case.weight_bytes + _adapter_bytes(case)
-
-
 def _usual_need(case: Case) -> int:
-    """A target that does not say is taken to keep a packed copy of the layer, and every stage of every pair."""
-    pairs = max((case.tokens, *case.calls)) * case.top_k
-    return _layer_bytes(case) + pairs * (case.hidden + 3 * case.intermediate) * case.item_bytes
+    """A target that does not say is taken to pack a copy of the layer in pieces, and keep every stage of every pair."""
+    pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
+    stages = pairs * (case.hidden + 3 * case.intermediate + 3 * max(case.ranks, default=0)) * case.item_bytes
+    return case.weight_bytes + _adapter_bytes(case, 16) + stages + min(8 * case.weight_bytes, 2**27)
+
+
+def _busiest_share(case: Case) -> float:
+    """Of the pairs, on the rank with the most. Routing need not be even, so it is put above that of the experts."""
+    split, E = case.split or Split(), case.experts
+    most = max(Counter(split.owners).values()) if split.owners else -(-_local_experts(case) // split.ep)
+    if not most:
+        return 0
+    uneven = {"hot": 1 / case.top_k, "sparse": 2 * most / E}.get(case.routing, 0)
+    return min(1, most / case.top_k, 1.2 * most / E + uneven) * (0.8 if case.negative_ids else 1)
 
 
 def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
-    H, I, k = case.hidden, case.intermediate // case.tp_size, case.top_k
+    """The factors count the tensors that are alive at once. `benchmarks/memory_estimates.py` checks them."""
+    H, k, rank = case.hidden, case.top_k, max(case.ranks, default=0)
+    I = case.intermediate // (1 if case.split and case.split.sharded_adapters else case.tp)
+    shared = case.shared_intermediate // case.tp * (case.local_experts is None or 0 in case.local_experts)
     if is_sampled(T, k, H, I, device_type):
         T = SAMPLED_TOKENS
-    rank, shared = max(case.ranks, default=0), case.shared_intermediate
-    # The counts are of float64 tensors alive at once, in the budget, among the witnesses, and for one expert.
+    pairs = k * _busiest_share(case)
     budgeted = min(T, max(1, BUDGET_ELEMENTS[device_type] // (k * max(H, I, rank) + shared)))
-    budget = 8 * budgeted * k * (14 * H + 18 * I)
-    witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * (k * max(H, I, rank, WITNESSES) + shared))))
+    budget = 8 * budgeted * (pairs * max(14 * H + 6 * I, 14 * I) + 4 * k * H + 14 * shared)
+
+    width = k * max(H, I, rank, WITNESSES) + shared
+    witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
+    activating = (7 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
+    projecting = (4 + case.gated + 4 * case.fp8_activations) * I + 4 * H + 2 * rank
+    in_experts = pairs * (max(activating, projecting) + H * case.weight_on_input)
+    in_shared = pairs * ((2 + case.gated) * I + 2 * H) + k * H + 10 * shared + 5 * H * bool(shared)
+    per_token = max(in_experts, in_shared, (k + 6) * H + WITNESSES)
+    groups = 6 * WITNESSES**2 * min(_local_experts(case), witnessed * k)
     item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
-    witnesses = item * WITNESSES * witnessed * (k * max(3 * I + 5 * H, 8 * I, 4 * rank) + 4 * WITNESSES + 5 * shared)
-    return 5 * 8 * T * H + 4 * 8 * H * max(I, shared) + max(budget, witnesses)
+    witnesses = item * (WITNESSES * witnessed * per_token + groups)
+    return int((5 + 6 * case.relations) * 8 * T * H + 4 * 8 * H * max(I, shared) * bool(pairs) + max(budget, witnesses))

@@ -16,13 +16,13 @@ __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_
 
 
 def _memory(case: Case) -> int:
-    """Packed MXFP4, the adapters' buffers, and what passes between the launches."""
+    """MXFP4 with its packing, the adapters' buffers, and what passes between the launches."""
     E, H, I, item = len(case.owned_experts), case.hidden, case.intermediate // case.tp_size, case.item_bytes
     rank = max(case.ranks, default=0)
     rank += -rank % 16
-    packed = case.weight_bytes * (case.weight_format == "mxfp4")
+    packed = (case.weight_bytes + min(5 * case.weight_bytes, 2**27)) * (case.weight_format == "mxfp4")
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
-    passing = pairs * (H + I + 3 * rank) * item + 8 * (case.slots + 1) * pairs
+    passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)
     return packed + (2 + case.gated) * case.slots * E * (H + I) * rank * item + passing
 
 

@@ -57,6 +57,7 @@ def project(
         float(p.activation.alpha),
         float(p.activation.limit),
         ACTIVATION=p.activation.curve if activated else None,
+        GATED=second is not None,
         PAIRS=tile.pairs,
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,

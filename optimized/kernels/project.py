@@ -117,6 +117,7 @@ def project_kernel(
     alpha: tl.tensor,
     limit: tl.tensor,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     PAIRS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -133,7 +134,6 @@ def project_kernel(
     pairs = tl.load(sorted_ids + block * PAIRS + tl.arange(0, PAIRS))
     outputs = tl.program_id(0) % tiles * OUTPUTS + tl.arange(0, OUTPUTS)
     DTYPE: tl.constexpr = v.dtype.element_ty
-    GATED: tl.constexpr = second is not None
 
     FP8_ROWS: tl.constexpr = v_scales is not None
     row = (pairs if ACTIVATION is None else pairs // k).to(tl.int64)
