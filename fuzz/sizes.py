@@ -31,6 +31,9 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         problem += (rows + 16 * T * case.hidden) * split.world + layer * split.tp * split.sharded_adapters // 2
         problem += 2 * held * split.world * (split.transport != "in-turn")
     need = (target_need or _usual_need)(case)
+    if case.split:  # the target holds one rank's share at a time
+        share = _most_experts(case) / case.experts / (1 if split.sharded_adapters else split.tp)
+        problem, need = problem - int(layer * (1 - min(1, 2 * share))), int(need * share)
     packed = min(
         need, case.weight_bytes * (case.weight_format == "mxfp4" or not target_need) + _adapter_bytes(case, 16)
     )  # is taken to stay while the oracle works; the rest lasts for a call
@@ -60,10 +63,14 @@ def _usual_need(case: Case) -> int:
     return case.weight_bytes + _adapter_bytes(case, 16) + stages + min(8 * case.weight_bytes, 2**27)
 
 
+def _most_experts(case: Case) -> int:
+    split = case.split or Split()
+    return max(Counter(split.owners).values()) if split.owners else -(-_local_experts(case) // split.ep)
+
+
 def _busiest_share(case: Case) -> float:
     """Of the pairs, on the rank with the most. Routing need not be even, so it is put above that of the experts."""
-    split, E = case.split or Split(), case.experts
-    most = max(Counter(split.owners).values()) if split.owners else -(-_local_experts(case) // split.ep)
+    most, E = _most_experts(case), case.experts
     if not most:
         return 0
     uneven = {"hot": 1 / case.top_k, "sparse": 2 * most / E}.get(case.routing, 0)
@@ -84,7 +91,7 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     width = k * max(H, I, rank, WITNESSES) + shared
     witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
     activating = (7 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
-    projecting = (4 + case.gated + 4 * case.fp8_activations) * I + 4 * H + 2 * rank
+    projecting = (4 + case.gated + 3 * case.fp8_activations) * I + 4 * H + 2 * rank
     in_experts = pairs * (max(activating, projecting) + H * case.weight_on_input)
     in_shared = pairs * ((2 + case.gated) * I + 2 * H) + k * H + 10 * shared + 5 * H * bool(shared)
     per_token = max(in_experts, in_shared, (k + 6) * H + WITNESSES)

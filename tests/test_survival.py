@@ -75,7 +75,9 @@ def test_a_worker_that_leaks_is_replaced():
     with Worker(f"{BAD}:leaks", memory="512MiB") as worker:
         outcomes = [worker.run(SMALL) for _ in range(5)]
     assert [each.status for each in outcomes] == ["pass"] * 5
-    assert [each.leaked_bytes > 0 for each in outcomes] == [False, False, False, True, False]
+    first = next(n for n, each in enumerate(outcomes) if each.leaked_bytes)
+    assert outcomes[first].leaked_bytes > 2**27
+    assert not outcomes[first + 1].leaked_bytes
 
 
 def test_a_leak_within_a_case_is_stopped_at_the_budget():
