@@ -21,6 +21,7 @@ class Finding:
     cases: int = 1  # how many failed in this way
     runs: int = 1  # of the smallest case, of which `failed` did
     failed: int = 1
+    investigated: bool = False  # not if the campaign was stopped first
 
     @property
     def flaky(self) -> bool:
@@ -91,6 +92,7 @@ def investigate(
     finding: Finding, run: Callable[[Case], Result], seconds: float, supports: Supports, known: Collection[str] = ()
 ) -> Finding:
     """Shrink it, and repeat the result to see whether it fails every time."""
+    finding = replace(finding, investigated=True)
     deadline, failure = time.monotonic() + seconds, finding.result
 
     def repeat(result: Result, times: int, until: float) -> tuple[int, int]:

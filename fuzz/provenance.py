@@ -13,6 +13,7 @@ import moecheck
 from moecheck.core.loading import registered_targets
 
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
+_NATIVE = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".ptx")
 
 
 def versions() -> dict[str, str]:
@@ -30,14 +31,17 @@ class LoadedCode:
         self._hashes: dict[str, str] = {}
 
     def hashes(self) -> dict[str, str]:
-        """The SHA-256 of each module's file, and of the CUDA sources beside it, as they were when first seen."""
+        """The SHA-256 of each module's file, and of the C and CUDA files beside it, as first seen."""
         for name in set(sys.modules) - self._seen:
             self._seen.add(name)
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
             if not isinstance(file, str) or not (path := Path(file).resolve()).is_file():
                 continue
             if name.split(".")[0] == self._place.split(".")[0] or not any(map(path.is_relative_to, _LIBRARIES)):
-                for source in (path, *path.parent.glob("*.cu")):
+                for source in (
+                    path,
+                    *(each for each in path.parent.iterdir() if each.suffix in _NATIVE and each.is_file()),
+                ):
                     self._hashes.setdefault(str(source), hashlib.sha256(source.read_bytes()).hexdigest())
         return dict(sorted(self._hashes.items()))
 

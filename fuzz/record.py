@@ -73,7 +73,12 @@ class Record:
     def save_finding(self, finding: Finding, target: str) -> Path:
         path = self.failure_path(finding)
         facts = {"shrunk_from": finding.original.to_dict(), "cases": finding.cases, "runs": finding.runs}
-        facts |= {"failed": finding.failed, "flaky": finding.flaky, "pytest": regression_test(finding, target)}
+        facts |= {
+            "failed": finding.failed,
+            "flaky": finding.flaky,
+            "investigated": finding.investigated,
+            "pytest": regression_test(finding, target),
+        }
         write_json(path, {"version": FORMAT_VERSION, "target": target, **finding.result.to_dict(), **facts})
         return path
 
@@ -121,7 +126,8 @@ def read_findings(folder: Path) -> Iterator[Finding]:
             result, runs, failed = Result.from_dict(data), data.get("runs", 1), data.get("failed", 1)
             if type(runs) is not int or type(failed) is not int or not 1 <= failed <= runs:
                 raise InputError("failed must be a count from 1 to runs")
-            yield Finding(result, Case.from_dict(data.get("shrunk_from", data["case"])), 0, runs, failed)
+            original = Case.from_dict(data.get("shrunk_from", data["case"]))
+            yield Finding(result, original, 0, runs, failed, bool(data.get("investigated")))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import moecheck
 
+LOAD_SECONDS = 180  # for importing torch and the target
 _START = (
     "import runpy, sys; sys.path.insert(0, sys.argv.pop()); import moecheck; del sys.path[0]; "
     "runpy.run_module(sys.argv.pop(), run_name='__main__')"

@@ -18,7 +18,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.host import SHARE_OF_FREE, format_bytes, free_host_bytes, parse_bytes
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.sizes import PROCESS_BYTES
-from moecheck.fuzz.spawning import ending, spawn
+from moecheck.fuzz.spawning import LOAD_SECONDS, ending, spawn
 
 _STDERR = 2
 _GLANCE = 0.05  # seconds between looks at the clock and at the process's size
@@ -127,14 +127,20 @@ class Worker:
             self.kill()
         try:
             self._connection.send_bytes(json.dumps(self._settings).encode())
-            while (message := self._receive()).pop("kind") != "ready":
+            patience = max(LOAD_SECONDS, self._timeout)
+            while (arrived := self._connection.poll(patience)) and (message := self._receive()).pop("kind") != "ready":
                 pass  # the target compiled a kernel as it was imported
+            if not arrived:
+                self._stop()
+                raise InputError(f"loading {self.target} took over {patience:g} s; a larger --case-timeout allows more")
         except (EOFError, ConnectionError):
             how = self._stop(grace=5)
             raise InputError(f"the process {how} while loading {self.target}.{self._last_words()}") from None
         self.info |= message | {"code": message["code"] | self.info.get("code", {})}
         room = message["memory"] if message["device_type"] == "cpu" else SHARE_OF_FREE * free_host_bytes()
-        self._most_resident = self._resident_bytes() + PROCESS_BYTES["cpu"] // 2 + room
+        self._next_census, self._in_children = time.monotonic() + 1, 0.0
+        self._idle_bytes = self._resident_bytes()
+        self._most_resident = self._idle_bytes + PROCESS_BYTES["cpu"] // 2 + room
 
     def _drain(self, output: IO[bytes]) -> None:
         with output:
@@ -150,10 +156,16 @@ class Worker:
         return f" Its last output: {lines[-1][-300:]}" if lines else ""
 
     def _resident_bytes(self) -> int:
-        try:
-            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
-        except psutil.Error:
-            return 0
+        """Of the process, and what its children, such as ranks, hold beyond as much as it began with."""
+        with contextlib.suppress(psutil.Error):
+            if self._process:
+                process = psutil.Process(self._process.pid)
+                if time.monotonic() > self._next_census:  # listing them reads all of /proc
+                    self._next_census = time.monotonic() + 1
+                    sizes = (child.memory_info().rss for child in process.children(recursive=True))
+                    self._in_children = sum(max(0, size - 1.5 * self._idle_bytes) for size in sizes)
+                return process.memory_info().rss + int(self._in_children)
+        return 0
 
     def _receive(self) -> dict[str, Any]:
         message = json.loads(self._connection.recv_bytes())

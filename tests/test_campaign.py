@@ -9,6 +9,7 @@ from types import FunctionType
 import pytest
 
 from moecheck import Case, InputError
+from moecheck.core.pins import Pins
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.merging import merge
@@ -175,3 +176,41 @@ def test_ten_times_the_cases_take_the_same_memory(tmp_path):
 def test_two_commands_cannot_share_a_folder(tmp_path):
     with Record(tmp_path), pytest.raises(InputError, match="another moecheck"):
         campaign(tmp_path)
+
+
+def test_another_file_under_the_same_name_is_neither_resumed_nor_merged(tmp_path):
+    codes = []
+    for name in "ab":
+        (tmp_path / f"{name}.py").write_text(name)
+        codes.append({str(tmp_path / f"{name}.py"): hashlib.sha256(name.encode()).hexdigest()})
+    campaign(tmp_path / "1", code=codes[0], shard=(1, 2))
+    campaign(tmp_path / "2", code=codes[1], shard=(2, 2))
+    with Record(tmp_path / "all") as record, pytest.raises(InputError, match="the target's code"):
+        merge([tmp_path / "1", tmp_path / "2"], record, Account(Ledger(), Limits()))
+    assert campaign(tmp_path / "1", GELU, code=codes[1], shard=(1, 2)).account.exit_status == 1
+
+
+def test_a_run_that_stopped_while_shrinking_does_not_merge_and_is_shrunk_on_resuming(tmp_path):
+    calls = itertools.count()
+
+    def fails_and_then_breaks(case):
+        if next(calls):
+            raise OSError
+        return Result(case, "fail", "wrong", "always")
+
+    with pytest.raises(OSError):  # noqa: PT011
+        campaign(tmp_path / "run", fails_and_then_breaks)
+    with Record(tmp_path / "all") as record:
+        assert "did not finish" in merge([tmp_path / "run"], record, Account(Ledger(), Limits()))["complaints"][0]
+    campaign(tmp_path / "run", fails_if(always=lambda case: True), cases=1)
+    (finding,) = read_findings(tmp_path / "run")
+    assert (finding.investigated, finding.result.case.experts, finding.result.case.slots) == (True, 1, 0)
+
+
+def test_running_out_of_memory_at_a_pinned_size_does_not_end_the_campaign(tmp_path):
+    pins = Pins((1, 4096), fields={"hidden": 1024, "intermediate": 1024})
+
+    def outcome(case):
+        return Result(case, "oom") if case.tokens > 1 else passes(case)
+
+    assert campaign(tmp_path, outcome, 20, pins=pins, memory="1300MiB").account.tally.total == 20

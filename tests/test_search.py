@@ -65,3 +65,22 @@ def test_unsteered_cases_come_in_families_that_share_their_kernels():
     family = [numbered_case(Space(), "small", 5, index) for index in range(4, 8)]
     assert len(set(family)) == 4
     assert len({(case.dtype, case.weight_format, case.activation, case.bias) for case in family}) == 1
+
+
+@pytest.mark.parametrize(
+    ("pins", "processes", "wanted"),
+    [
+        ({"hidden": 2880, "intermediate": 2880, "experts": 32}, 0, lambda case: case.slots and case.tokens > 8),
+        ({"ep": 1}, 0, lambda case: case.relations),
+        ({"tp": 16}, 0, lambda case: case.split.world == 32),
+        ({"ep": 2}, 4, lambda case: case.split.transport == "all-to-all"),
+    ],
+)
+def test_a_pin_leaves_the_rest_to_vary(pins, processes, wanted):
+    assert any(map(wanted, survey(Space(EVERYTHING, Pins.of(**pins), 2**35, processes=processes), "small", 60)))
+
+
+@pytest.mark.parametrize("space", [Space(NARROW, Pins(rank=64)), Space(pins=Pins(ep=4), processes=2)])
+def test_options_that_would_test_nothing_are_refused(space):
+    with pytest.raises(InputError, match=r"no \w+ "):
+        next(survey(space, "small"))

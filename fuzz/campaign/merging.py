@@ -1,5 +1,6 @@
 """Joining the shards of a campaign into one run."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str
     if len(shards) < count:
         account.gaps.append(f"Only {len(shards)} of the {count} shards were merged.")
     account.gaps += [
-        f"{folder} did not finish." for folder, run in zip(folders, runs, strict=True) if "exit_status" not in run
+        f"{folder} did not finish." for folder, run in zip(folders, runs, strict=True) if not run.get("finished")
     ]
 
     record.start_afresh()
@@ -44,11 +45,7 @@ def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str
     for finding in findings.found:
         record.save_finding(finding, runs[0]["target"])
 
-    settings = runs[0]["settings"]
-    space = Space(
-        Supports(**runs[0]["supports"]), Pins(**settings["pins"]), runs[0]["memory"], processes=settings["distributed"]
-    )
-    account.coverage.survey(survey(space, settings["size"] or "small"))
+    account.coverage.survey(survey(_space(runs[0]), runs[0]["settings"].get("size") or "small"))
     facts = runs[0] | account.to_dict() | {"command": "merge", "merged": list(map(str, folders))}
     facts["device"] = ", ".join(dict.fromkeys(run["device"] for run in runs))
     facts["seconds"] = sum(run.get("seconds", 0) for run in runs)
@@ -58,26 +55,25 @@ def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str
 
 def _campaign(folder: Path) -> dict[str, Any]:
     run = read_description(folder)
-    try:
-        if (
-            run["command"] == "fuzz"
-            and _identity(run)
-            and Supports(**run["supports"])
-            and Pins(**run["settings"]["pins"])
-        ):
+    with contextlib.suppress(KeyError, TypeError, IndexError, AttributeError):
+        if run["command"] == "fuzz" and _identity(run) and _space(run) and run["device"] and run["target"]:
             return run
-    except (KeyError, TypeError, IndexError, AttributeError):
-        pass
     raise InputError(f"{folder} holds no run of `moecheck fuzz`")
 
 
+def _space(run: dict[str, Any]) -> Space:
+    settings = run["settings"]
+    return Space(
+        Supports(**run["supports"]),
+        Pins(**settings["pins"]),
+        run["memory"],
+        (run["device_type"],),
+        settings["distributed"],
+    )
+
+
 def _identity(run: dict[str, Any]) -> dict[str, Any]:
-    """Shards may lie in other folders and have loaded other helpers. Steered ones may have their own seeds."""
-    settings = run["settings"] | {
-        "shard": run["settings"]["shard"][1],
-        "commit": run["commit"],
-        "supports": run["supports"],
-    }
-    own_file = Path(run["target"].rpartition(":")[0]).name
-    settings["the target's code"] = [digest for file, digest in run["code"].items() if Path(file).name == own_file]
+    """Steered shards may have their own seeds."""
+    settings = run["settings"] | {name: run[name] for name in ("commit", "supports", "max_cases")}
+    settings |= {"shard": run["settings"]["shard"][1], "the target's code": run["fingerprint"]}
     return settings | {"seed": None} if settings["steer"] else settings

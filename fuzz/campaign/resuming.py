@@ -20,14 +20,19 @@ def obstacle(old: dict[str, Any], new: dict[str, Any]) -> str:
     for name, value in new["settings"].items():
         if old["settings"].get(name) != value and not (name == "seed" and value is None):
             return f"its {name} was different"
-    for name in ("device", "versions", "supports"):
+    for name in ("device", "versions", "supports", "commit"):
         if old.get(name) != new[name]:
             return f"its {name} differed"
     for file, digest in old["code"].items():
         path = Path(file)
         if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
             return f"{path.name} has changed"
-    return ""
+    return "" if old.get("fingerprint") == new["fingerprint"] else "it loaded other code"
+
+
+def fingerprint(code: dict[str, str]) -> str:
+    """Of the files that loading the target reads, wherever they lie."""
+    return hashlib.sha256("".join(sorted(code.values())).encode()).hexdigest()[:16]
 
 
 def saved_cases(folder: Path) -> Iterator[Case]:

@@ -16,7 +16,7 @@ from moecheck.core.case import Case, parse_json
 from moecheck.core.errors import InputError
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.agenda import Agenda
-from moecheck.fuzz.campaign.resuming import obstacle, saved_cases
+from moecheck.fuzz.campaign.resuming import fingerprint, obstacle, saved_cases
 from moecheck.fuzz.campaign.settings import Settings
 from moecheck.fuzz.findings import Finding, investigate
 from moecheck.fuzz.record import Record, read_description, read_findings, read_results, write_json
@@ -112,6 +112,7 @@ class Campaign:
         facts = json.loads(
             json.dumps({"command": "fuzz", "target": settings.target, "settings": settings.to_dict(), **info})
         )
+        facts["fingerprint"] = fingerprint(info["code"])
         old = read_description(folder) if self._resume and (folder / "run.json").exists() else None
         why_not = obstacle(old, facts) if old else ""
         if why_not or old is None:
@@ -142,7 +143,8 @@ class Campaign:
         """Read the run so far. Returns the saved cases that it has already run."""
         folder, findings, done = self.record.folder, self.account.findings, set()
         self.record.mend()
-        findings.found = list(read_findings(folder))
+        saved = list(read_findings(folder))
+        findings.found = [each for each in saved if each.investigated]
         for result in read_results(folder):
             agenda.observe(self.account.add(result))
             if result.index is None:
@@ -150,7 +152,9 @@ class Campaign:
             else:
                 agenda.numbers.mark_done(result.index)
         findings.found = [each for each in findings.found if each.cases]  # the ledger may since have learned of some
-        self._saved = {self.record.failure_path(each) for each in findings.found}
+        self._saved = {
+            self.record.failure_path(each) for each in (*findings.found, *(e for e in saved if not e.investigated))
+        }
         self.judged_before = self.account.tally.judged
         for path in sorted(folder.glob("running/*.json")):
             with contextlib.suppress(InputError, KeyError, TypeError):  # a power cut can leave it empty
@@ -220,11 +224,13 @@ class Campaign:
         findings = self.account.findings
         while findings.waiting:
             findings.settle(findings.waiting[0], findings.waiting[0])
-        agenda.survey()
-        if self.error is not None:
-            self.account.gaps.append("The campaign stopped early. The same command resumes it.")
+        finished = self.error is None and not self.interrupted
+        if not finished:
+            self.account.gaps.append("The campaign was stopped early. The same --out resumes it.")
         try:
             self._save_findings()
-            self.record.describe(self.facts | self.account.to_dict() | {"seconds": round(self.seconds, 1)})
+            agenda.survey()
+            ending = {"seconds": round(self.seconds, 1), "finished": finished}
+            self.record.describe(self.facts | self.account.to_dict() | ending)
         except OSError as error:
             self.error = self.error or error

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moecheck.core.case import Case
 from moecheck.fuzz.calling import Clock, Ended
-from moecheck.fuzz.spawning import ending, spawn
+from moecheck.fuzz.spawning import LOAD_SECONDS, ending, spawn
 
 
 class RankProcesses:
@@ -57,9 +57,9 @@ class RankProcesses:
             self._ranks[connection] = process
         devices = [f"cuda:{rank}" if card_each else str(self._device) for rank in range(world)]
         settings = [json.dumps(common | {"rank": rank, "device": device}) for rank, device in enumerate(devices)]
-        self._ask(settings, contextlib.nullcontext)
+        self._ask(settings, contextlib.nullcontext, LOAD_SECONDS)
 
-    def _ask(self, requests: list[str], clock: Clock) -> list[dict[str, Tensor]]:
+    def _ask(self, requests: list[str], clock: Clock, patience: float | None = None) -> list[dict[str, Tensor]]:
         connections = list(self._ranks)
         answers: dict[Connection, dict[str, Tensor]] = {}
         compiling: set[Connection] = set()
@@ -68,7 +68,9 @@ class RankProcesses:
                 connection.send_bytes(request.encode())
             while waiting := [each for each in connections if each not in answers]:
                 with contextlib.nullcontext() if compiling else clock():
-                    ready = wait(waiting)
+                    ready = wait(waiting, patience)
+                if not ready:
+                    raise Ended("timeout", f"The ranks did not start in {patience} s.", "timeout")
                 connection = next(each for each in waiting if each in ready)
                 message = json.loads(connection.recv_bytes())
                 if message["kind"] == "ended":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import DTYPES, OPT_INS, ROUTINGS, VALUES, Case, Split, size_step
+from moecheck.core.case import DTYPES, MAX_WORLD, OPT_INS, ROUTINGS, VALUES, Case, Split, size_step
 from moecheck.core.errors import InputError
 from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
@@ -60,6 +60,23 @@ class Space:
             return case
         return _Draft(self, pick, scale, True).finish()
 
+    def shapes(self, world: int = 0) -> list[tuple[int, int]]:
+        """The `(ep, tp)` of the splits with that many ranks, or of a few common ones."""
+        ep, tp = self.pins.ep, self.pins.tp
+        if world:
+            found = [(e, world // e) for e in range(1, world + 1) if world % e == 0]
+        else:
+            most = min(MAX_WORLD, max(8, 2 * (ep or 1) * (tp or 1)))
+            found = [
+                (e, t)
+                for e in ([ep] if ep else (2, 1, 3, 4, 8))
+                for t in ([tp] if tp else (1, 1, 2, 2, 3, 4))
+                if 1 < e * t <= most
+            ]
+        return [
+            (e, t) for e, t in found if ep in (None, e) and tp in (None, t) and (e == 1 or self.supports.expert_map)
+        ]
+
     def bytes_for(self, case: Case) -> int:
         return max(peak_bytes(case, device_type) for device_type in self.device_types)
 
@@ -84,8 +101,10 @@ class Space:
         pins, supports, reason = self.pins, self.supports, ""
         start = {"dtype": supports.dtypes[0], "activation": supports.activations[0], "indices": supports.indices[0]}
         start_sizes = {"tokens": min(pins.tokens, default=1), "experts": pins.fields.get("top_k", 1)}
-        adapters = {"ranks": (pins.rank or 1,) * (pins.slots or 0)}
-        split = {"split": Split(pins.ep or 1, pins.tp or 1) if pins.ep or pins.tp else None}
+        adapters = {"ranks": (pins.rank or 1,) * (pins.rank is not None if pins.slots is None else pins.slots)}
+        split = {"split": Split(pins.ep or 1, pins.tp or 1) if pins.splits else None}
+        if self.processes and not self.shapes(self.processes):
+            raise InputError(f"no split of {self.processes} ranks has the pinned --ep and --tp, and suits the target")
         for weight_format in supports.weight_formats:
             changes = start | start_sizes | adapters | split | {"weight_format": weight_format} | pins.fields
             try:
@@ -117,7 +136,7 @@ class _Draft:
         self._space, self._pick, self._scale, self.case = space, pick, scale, space.smallest
         self._supports, self._pins, self._watch_memory = space.supports, space.pins, watch_memory
         # Pins and a target's multiples may by themselves be past the scale's limits.
-        pinned = replace(self.case, tokens=max(self._pins.tokens, default=1))
+        pinned = replace(self.case, tokens=max(self._pins.tokens, default=8), ranks=self.case.ranks or (8,))
         self._limits = [max(limit, 8 * least) for limit, least in zip(_WORK[scale], _work(pinned), strict=True)]
 
     def finish(self) -> Case:
@@ -159,23 +178,21 @@ class _Draft:
 
     def _choose_ranks(self) -> None:
         """Whether the case is a whole layer, one rank's part, or all the ranks; and what calls follow the first."""
-        processes, ep, tp = self._space.processes, self._pins.ep, self._pins.tp
-        plans = ["one call"] * 4 + ["relations", "sequence", "one rank", "split", "split"]
-        plan = "split" if ep or tp else self._pick("plan", plans + ["processes"] * 9 * (processes > 1))
+        processes = self._space.processes
+        plans = [] if self._pins.splits else ["one call"] * 4 + ["relations", "sequence", "one rank"]
+        plans += ["split"] * 2 * bool(self._space.shapes())
+        plan = self._pick("plan", plans + ["processes"] * len(plans) * bool(processes))
         if plan == "relations":
             self._try(relations=True)
         elif plan == "sequence":
-            self._try(calls=(1,))
+            self._try(calls=(self.case.tokens,))
         elif plan == "one rank":
             size = self._pick("tp", (1, 1, 2, 4))
             self._try(tp_size=size, tp_rank=self._pick("tp_rank", range(size)))
-            self._try(local_experts=(0,))
+            if self._pins.ep is None:
+                self._try(local_experts=(0,))
         elif plan != "one call":
-            eps = (ep,) if ep else (2, 1, 3, 4, 8) if self._supports.expert_map else (1,)
-            shapes = [(e, t) for e in eps for t in ((tp,) if tp else (1, 1, 2, 2, 3, 4)) if 1 < e * t <= 8 or ep or tp]
-            if plan == "processes":
-                shapes = [(e, processes // e) for e in range(1, processes + 1) if processes % e == 0]
-            split = Split(*self._pick("split", shapes))
+            split = Split(*self._pick("split", self._space.shapes(processes * (plan == "processes"))))
             if split.world == processes:
                 split = replace(split, transport=self._pick("transport", ("all-reduce", "all-to-all")))
             self._try(split=split)
@@ -207,9 +224,9 @@ class _Draft:
         if self._supports.shared_expert and self._pick("shared", _RARELY):
             self._choose_size("shared_intermediate", (case.intermediate, 2 * case.intermediate, 32, 48))
         if case.calls:
-            lengths = (case.tokens, 0, 1, 2 * case.tokens + 1, case.tokens // 2, 17, 65)
+            lengths = self._pins.tokens or (case.tokens, 0, 1, 2 * case.tokens + 1, case.tokens // 2, 17, 65)
             calls = tuple(self._pick(f"call {n}", lengths) for n in range(self._pick("calls", (1, 2, 3))))
-            _ = self._try(calls=calls) or self._try(calls=(case.tokens + 1,))
+            self._try(calls=calls)
         self._place_experts()
         if self._pick("past a limit", (False,) * 31 + (True,)):
             self._go_past_a_limit()
@@ -226,7 +243,9 @@ class _Draft:
     def _choose_adapters(self) -> None:
         pins, least = self._pins, max(self.case.ranks, default=self._pins.rank or 1)
         if pins.slots is None:
-            self._choose_size("slots", _SLOTS, lambda slots: {"ranks": (least,) * slots})
+            self._choose_size(
+                "slots", [n for n in _SLOTS if n or pins.rank is None], lambda slots: {"ranks": (least,) * slots}
+            )
         if not (slots := self.case.slots):
             return
         if pins.rank is None:

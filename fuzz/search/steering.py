@@ -1,5 +1,6 @@
 """Choosing a campaign's next case: by its number alone, or steered by what the cases before it did."""
 
+import contextlib
 import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moecheck.core.case import OPT_INS, Case
+from moecheck.core.errors import InputError
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.features import Coverage
 from moecheck.fuzz.search.space import Space
@@ -153,6 +155,6 @@ class Steering:
     def _distrust_estimate(self, case: Case) -> None:
         """Only a case that was large says that the estimate is too low. A small one met a leak."""
         if (estimate := self.space.bytes_for(case)) > self.space.memory / 2:
-            self.space = replace(
-                self.space, memory=max(int(0.8 * estimate), 2 * self.space.bytes_for(self.space.smallest))
-            )
+            smaller = replace(self.space, memory=int(0.8 * estimate))
+            with contextlib.suppress(InputError):  # the pins may leave no smaller case
+                self.space = smaller if smaller.smallest else self.space

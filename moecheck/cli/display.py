@@ -55,6 +55,8 @@ def show_finding(target: str, finding: Finding, path: Path, shown: Result | None
             f"  Flaky: it failed {finding.failed} of {finding.runs} runs ({finding.failed / finding.runs:.0%}).",
             "yellow",
         )
+    if not finding.investigated:
+        say("  Not shrunk yet: resuming the campaign does that.", "yellow")
     if shrunk:
         say(f"  Shrunk to {finding.result.case}" if shown else f"  Shrunk from {finding.original}")
     say("  " + shlex.join(["moecheck", "replay", str(path), "--target", target]) + "\n")

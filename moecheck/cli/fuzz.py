@@ -118,7 +118,7 @@ def fuzz(
 
     if campaign.agenda is not None:
         rate = (account.tally.judged - campaign.judged_before) * 60 / max(campaign.seconds, 1e-9)
-        show_account(account, record, campaign.facts, rate, campaign.interrupted)
+        show_account(account, record, campaign.facts, rate)
     if isinstance(campaign.error, OSError):
         raise InputError(f"cannot write to {folder}: {campaign.error.strerror}. The same --out resumes the run")
     if campaign.error is not None:

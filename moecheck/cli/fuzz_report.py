@@ -50,9 +50,7 @@ class Progress:
             say(line)
 
 
-def show_account(
-    account: Account, record: Record, facts: dict[str, Any], rate: float | None = None, interrupted: bool = False
-) -> None:
+def show_account(account: Account, record: Record, facts: dict[str, Any], rate: float | None = None) -> None:
     """`rate` is the number of cases judged a minute."""
     tally, coverage = account.tally, account.coverage.summary()
     say()
@@ -78,5 +76,4 @@ def show_account(
             else "not reached enough to tell"
         )
         say(f"known     {entry.name}: {state}" + f" ({entry.link})" * (entry.link != entry.name))
-    notes = [*account.complaints(), *["Interrupted. The same --out resumes."] * interrupted]
-    show_verdict(tally, account.exit_status or 2 * interrupted, facts["target"], facts["device"], notes)
+    show_verdict(tally, account.exit_status, facts["target"], facts["device"], account.complaints())

@@ -40,6 +40,11 @@ class Pins:
         own = {name: values.pop(name, None) for name in ("slots", "rank", "ep", "tp")}
         return cls((tokens,) if isinstance(tokens, int) else tuple(tokens), **own, fields=values)
 
+    @property
+    def splits(self) -> bool:
+        """Whether every case must have several ranks."""
+        return (self.ep or 1) * (self.tp or 1) > 1
+
     def hold_for(self, case: Case) -> bool:
         split = case.split or Split()
         return (

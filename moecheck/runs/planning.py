@@ -130,7 +130,8 @@ def _pinned(case: Case, pins: Pins) -> Iterator[Case]:
         ranks = (pins.rank,) * len(ranks)
     case = replace(case, **pins.fields, ranks=ranks, disabled=tuple(s for s in case.disabled if s < len(ranks)))
     if pins.ep or pins.tp:
-        split = Split(pins.ep or 1, pins.tp or 1)
-        case = replace(case, split=split, local_experts=None, tp_size=1, tp_rank=0, relations=False, calls=())
+        case = replace(case, local_experts=None, tp_size=1, tp_rank=0)
+    if pins.splits:
+        case = replace(case, split=Split(pins.ep or 1, pins.tp or 1), relations=False, calls=())
     for tokens in pins.tokens or (case.tokens,):
         yield replace(case, tokens=tokens)
