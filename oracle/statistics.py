@@ -44,7 +44,9 @@ def group_limits(grams: Tensor, groups: int) -> Tensor:
     for _ in range(2):
         x = x - (x - x.log1p() - goal) * (1 + x) / x
     excess = norm / math.sqrt(W * (W - 1)) * x / share
-    mean = grams.diagonal(dim1=1, dim2=2).mean(1)
+    # The two halves of the witnesses apply the routing weight at different places, and so need not round equally
+    # often. A kernel is of one kind or the other, not their average.
+    mean = grams.diagonal(dim1=1, dim2=2).unflatten(1, (2, -1)).mean(2).amax(1)
     return (mean + torch.maximum(excess, mean * _MODEL_ERROR)).clamp(min=2 * t)
 
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from moecheck import Case, build, judge
+from moecheck import Case, Precision, build, judge
 from moecheck.core.target import PreparedTarget
 from moecheck.fuzz.faults import FAULTS, measuring
 from moecheck.fuzz.faults.full_model import FullStepwise
 from moecheck.fuzz.faults.in_triton import TritonLayer
+from moecheck.fuzz.faults.model import Model
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection
 from moecheck.fuzz.trial import run_case
@@ -75,3 +76,11 @@ def test_the_diagnosis_reads_as_a_sentence(name, changes, words, device):
 @pytest.mark.parametrize("seed", [1_001_980, 1_004_113, 1_014_010, 1_014_430, 1_010_633])
 def test_constants_near_a_power_of_two_and_a_noisy_gate_near_its_bend_raise_no_alarm(seed, device):
     assert [each for each in measuring.on_correct_kernels(seed, str(device)) if each.status == "fail"] == []
+
+
+def test_a_kernel_that_rounds_once_more_than_half_the_witnesses_raises_no_alarm(device):
+    class Lean(Model):
+        rounds = frozenset({"hidden", "down"})
+
+    p = build(Case(1024, 16, 15, 1, 1, "float16", activation="gelu", values="positive"), device)
+    assert judge(p, Lean(p)(p), Precision(Lean.rounds)).status == "pass"

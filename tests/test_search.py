@@ -52,7 +52,7 @@ def test_the_space_holds_the_places_where_bugs_live():
         *(
             ("tp", "sharded adapters"),
             ("transport", "all-to-all"),
-            ("size", "past 2³¹ elements"),
+            ("size", "a weight past 2³¹ elements"),
             ("limit", "one past"),
         ),
         *(("values", "heavy_tails"), ("values", "exact"), ("calls", "a sequence"), ("shared_expert", "yes")),

@@ -38,7 +38,20 @@ def findings(folder):
 
 
 def test_three_faults_in_one_target_are_three_findings(moecheck, tmp_path):
-    done = moecheck("fuzz", *QUICK, "--tokens", "0,9", "--max-cases", 48, "--target", f"{BAD}:three_faults")
+    done = moecheck(
+        "fuzz",
+        *QUICK,
+        "--tokens",
+        "0,9",
+        "--max-cases",
+        48,
+        "--device",
+        "cpu",
+        "--shrink-time",
+        300,
+        "--target",
+        f"{BAD}:three_faults",
+    )
     found = findings(tmp_path / "run")
     assert done.returncode == 1
     assert sorted(each["signature"].split(" at ")[0] for each in found) == [

@@ -22,8 +22,7 @@ class Account:
         """The result, marked if the ledger knows it."""
         result = self.ledger.note(result)
         self.tally.add(result)
-        if result.is_judged:
-            self.coverage.add(result.case)
+        self.coverage.add(result.case, result.is_judged or (result.case.past_limit and result.declined))
         if result.is_failure and result.known is None:
             self.findings.offer(result)
         return result

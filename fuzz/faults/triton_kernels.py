@@ -140,3 +140,4 @@ def lora_kernel(
             b = tl.load(lora_b + at, (ranks < R)[:, None] & (columns < N), 0.0)
             before = tl.load(out + pairs * N + columns, (pairs < P) & (columns < N), 0.0).to(tl.float32)
             tl.store(out + pairs * N + columns, _dot(low.to(b.dtype), b, before, FAULT), (pairs < P) & (columns < N))
+        tl.debug_barrier()  # the next tile of ranks reads what other threads have just stored

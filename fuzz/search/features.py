@@ -38,8 +38,9 @@ def features(case: Case) -> dict[str, str]:
         found["load"] = "few pairs a group" if 8 * T * k <= E * case.slots else "many pairs a group"
     if split.transport != "in-turn":
         found["transport"] = split.transport
-    if (largest := max(E * H * I, T * k * max(H, I))) > 2**24:
-        found["size"] = "past 2³¹ elements" if largest > 2**31 else "large"
+    elements = {"a weight": E * H * I, "x": T * H, "the pairs' outputs": T * k * H, "the pairs' activations": T * k * I}
+    if max(elements.values()) > 2**24:
+        found["size"] = next((f"{name} past 2³¹ elements" for name, n in elements.items() if n > 2**31), "large")
     return {"limit": "one past"} if case.past_limit else found
 
 
@@ -78,17 +79,19 @@ def pairs(case: Case) -> Iterator[Pair]:
 
 
 class Coverage:
-    """How often each pair was judged, and which pairs are known to be possible because a drawn case had them."""
+    """Which pairs were tried and judged, and which pairs are known to be possible because a drawn case had them."""
 
     def __init__(self) -> None:
-        self._judged: Counter[Pair] = Counter()
+        self._tried: Counter[Pair] = Counter()  # judged or not, or what a target declines would stay novel for ever
+        self._judged: set[Pair] = set()
         self._possible: set[Pair] = set()
 
-    def add(self, case: Case) -> None:
+    def add(self, case: Case, judged: bool) -> None:
         """A case without tokens says something of its other features only together with that one."""
         counted = [pair for pair in pairs(case) if case.tokens or ("tokens", "0") in pair]
-        self._judged.update(counted)
+        self._tried.update(counted)
         self._possible.update(counted)
+        self._judged.update(counted * judged)
 
     def survey(self, cases: Iterable[Case]) -> None:
         for case in cases:
@@ -97,11 +100,11 @@ class Coverage:
     def novelty(self, case: Case) -> float:
         found = list(pairs(case))
         self._possible.update(found)
-        return sum((1 + self._judged[pair]) ** -2 for pair in found if case.tokens or ("tokens", "0") in pair) / 300
+        return sum((1 + self._tried[pair]) ** -2 for pair in found if case.tokens or ("tokens", "0") in pair) / 300
 
     def summary(self) -> dict[str, Any]:
         """Pairs are listed as missed only where each of the two was reached by itself."""
-        missed = self._possible - set(self._judged)
+        missed = self._possible - self._judged
         alone = {first for first, second in missed if first == second}
         together = [pair for pair in missed if not alone.intersection(pair)]
         return {

@@ -97,13 +97,15 @@ class Steering:
         dice = _Picker(f"{self.seed}/{index}")
         parent, scale = self._parent(dice), self._neediest_scale()
         kept: Choices = {}
-        if parent:
+        if scale in ("model", "huge"):  # these are few and dear, so each is chosen freely
+            parent = None
+        elif parent:
             scale = parent["scale"]
         elif self._compiled and dice.chance("reuse") < min(0.85, 2 * self._compiling_share()):
             kept = _compiled_in(dice("compiled", self._compiled))
         candidates = []
         # The most novel case is mostly an intricate one, so one time in four any will do.
-        for number in range(1 if dice.chance("any") < 0.25 else _CANDIDATES):
+        for number in range(1 if dice.chance("any") < 0.25 and scale != "huge" else _CANDIDATES):
             key = f"{self.seed}/{index}/{number}"
             if parent:
                 kept = {name: value for name, value in parent.items() if _Picker(key).chance(f"keep {name}") < 0.8}
