@@ -1,8 +1,11 @@
 """`moecheck check` and `moecheck replay`."""
 
 import contextlib
+import functools
+import os
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,10 +23,12 @@ from moecheck.fuzz.findings import Findings, investigate
 from moecheck.fuzz.record import Record, read_case
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.tally import Tally
+from moecheck.fuzz.team import run_in_order
 from moecheck.fuzz.worker import Worker
 from moecheck.runs.planning import Plan, plan
 
 _MODEL = "A real model"
+_MOST_DEFAULT_WORKERS = 4
 
 
 def check(
@@ -56,6 +61,9 @@ def check(
     out: Out = None,
     case_timeout: Timeout = 300,
     memory: Memory = None,
+    workers: Annotated[
+        int | None, Option(min=1, max=64, help="Default: on a CPU one a core, 4 at most; else 1.")
+    ] = None,
     min_judged: MinJudged = "90%",
     shrink_time: Annotated[float, Option(min=0, help="Seconds spent on making failing cases smaller.")] = 15,
 ) -> None:
@@ -63,9 +71,14 @@ def check(
     given = options.fields(dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations)
     pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given | {"seed": seed})
     layers, needed = options.integers(layer, "--layer"), options.share(min_judged, "--min-judged")
-    with Worker(target, device, case_timeout, memory) as worker:
+    new_worker = functools.partial(Worker, target, device, case_timeout, memory, threads=None if model else 1)
+    with new_worker() as worker:
+        # The interpreter is slow and uses one core. A GPU is quick, and a model's layer wants the memory.
+        shared_out = worker.info["device_type"] == "cpu" and not model and not memory
+        count = workers or (min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS) if shared_out else 1)
+        helpers = [new_worker(number=number) for number in range(1, count)]
         cases = plan(pins, worker.info["device_type"], model, layers, prompt, Supports(**worker.info["supports"]))
-        raise typer.Exit(_run(worker, cases, out, needed, shrink_time, {"command": "check", "seed": seed}))
+        raise typer.Exit(_run(worker, cases, out, needed, shrink_time, {"command": "check", "seed": seed}, helpers))
 
 
 def replay(
@@ -85,7 +98,13 @@ def replay(
 
 
 def _run(
-    worker: Worker, cases: Plan, out: Path | None, min_judged: float, shrink_time: float, facts: dict[str, Any]
+    worker: Worker,
+    cases: Plan,
+    out: Path | None,
+    min_judged: float,
+    shrink_time: float,
+    facts: dict[str, Any],
+    helpers: Sequence[Worker] = (),
 ) -> int:
     facts = {"target": worker.target, **facts, "started": datetime.now(UTC).isoformat(timespec="seconds")}
     facts |= {"cases": len(cases.cases), "notes": cases.notes}
@@ -100,7 +119,7 @@ def _run(
             say(
                 f"record  {out}" + (f" (the run that was there is now in {record.moved_to})" if record.moved_to else "")
             )
-        results, tally = _table(worker, cases, record), Tally()
+        results, tally = _table(cases, run_in_order(cases.cases, worker, helpers), record), Tally()
         for result in results:
             tally.add(result)
         shortfall = tally.shortfall(min_judged)
@@ -113,18 +132,20 @@ def _run(
     return status
 
 
-def _table(worker: Worker, cases: Plan, record: Record | None) -> list[Result]:
+def _table(cases: Plan, arriving: Iterator[Result], record: Record | None) -> list[Result]:
     console.print("\n", TABLE_HEAD, sep="")
     results: list[Result] = []
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(cases.cases))
-        for case in cases.cases:
-            progress.update(task, description=str(case), completed=len(results))
-            results.append(worker.run(case))
+        for result in arriving:
+            results.append(result)
             if record:
-                record.append(results[-1])
-            console.print(table_row(results[-1]))
+                record.append(result)
+            console.print(table_row(result))
+            progress.update(
+                task, description="".join(map(str, cases.cases[len(results) :][:1])), completed=len(results)
+            )
     say()
     return results
 
