@@ -102,7 +102,10 @@ def _project(
         if contract.declares("weight") and q.format != "plain":
             variance[rows] += v2[rows] @ contract.variance("weight", w2).T
 
-    variance += _accumulation(contract, K, product, squares + bias.square(), base=True)
+    variance += _accumulation(contract, K, product, squares, base=True)
+    for start, terms in ((bias, K), (product + bias, q.rank)):
+        drift, scatter = contract.carried(terms)
+        variance.addcmul_(start, start, value=drift**2 + scatter)
     variance += _rounding(contract, "product", product)
     if q.bias is not None:
         variance += _rounding(contract, "bias", product + bias)

@@ -38,6 +38,10 @@ class Arithmetic:
         """A sum of `terms` products, whose squares add up to `squares`."""
         return total
 
+    def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
+        """`start` after an accumulator has held it while that many products were added."""
+        return start
+
     def approximate(self, value: Tensor) -> Tensor:
         """The result of a transcendental function."""
         return value
@@ -98,9 +102,12 @@ def _project(p: Problem, name: str, pairs: Pairs, v: Tensor, early: Tensor | Non
             bias[rows] = q.bias[e]
     out = how.round("product", how.accumulated(out, squares, K, name), name)
     if q.bias is not None:
-        out = how.round("bias", out + how.term(f"{name}.bias", bias if early is None else bias * early), name)
+        out = how.round(
+            "bias", out + how.carried(how.term(f"{name}.bias", bias if early is None else bias * early), K, name), name
+        )
     if q.rank and not how.merges_adapters:
-        out = out + how.term(f"{name}.adapter", _adapter_term(name, q, pairs, v, v2, how))
+        term = how.term(f"{name}.adapter", _adapter_term(name, q, pairs, v, v2, how))
+        out = how.carried(out, q.rank, f"{name}.b") + term
     return how.round("down" if name == "down" else "gate_up", out, name)
 
 

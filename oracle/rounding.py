@@ -63,6 +63,14 @@ class Contract:
         """
         return U32**2 * terms / 6 + (terms * 2.0**-29) ** 2 + (2 * 2.0**-20 / 12 if self._tf32 else 0)
 
+    def carried(self, terms: int) -> tuple[float, float]:
+        """The drift and the scatter, as above, of a value that the accumulator holds while `terms` products are added.
+
+        A kernel may start from the bias, and add an adapter's products to the finished base. That value is then in
+        every partial sum whole, where the sum itself is in them by half on average.
+        """
+        return terms * 2.0**-26, U32**2 * terms / 3
+
     @property
     def _tf32(self) -> bool:
         return self.precision.tf32 and self.dtype == torch.float32

@@ -92,6 +92,13 @@ class _Rounding(Arithmetic):
         noise = self._normal(name, len(total), self.copies, total.shape[2])
         return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
 
+    def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
+        drift, scatter = self.contract.carried(terms)
+        noise = self._normal(f"{name}.carried", len(start), self.copies, start.shape[2])
+        return torch.addcmul(
+            start * (1 + drift * self._normal(f"{name}.drift", self.copies, 1)), start, noise, value=scatter**0.5
+        )
+
     def approximate(self, value: Tensor) -> Tensor:
         if self.dtype == torch.float32:  # torch's own float32 function has just erred as a kernel's would
             return value

@@ -84,3 +84,35 @@ def test_a_kernel_that_rounds_once_more_than_half_the_witnesses_raises_no_alarm(
 
     p = build(Case(1024, 16, 15, 1, 1, "float16", activation="gelu", values="positive"), device)
     assert judge(p, Lean(p)(p), Precision(Lean.rounds)).status == "pass"
+
+
+@pytest.mark.parametrize("values", ["faint", "constant"])
+@pytest.mark.parametrize("ranks", [(), (256,)])
+def test_products_added_one_by_one_onto_a_large_accumulator_raise_no_alarm(values, ranks, device):
+    class OneAccumulator(Model):
+        def project(self, name, v, batch):
+            total, factors = self.bias(name, batch), [(v, self.weights[name][batch.expert])]
+            if ranks:
+                a, b = self.factors(name, batch)
+                factors.append((self.shrink(v, a), b))
+            for rows, w in factors:
+                for n in range(rows.shape[1]):
+                    total = (total.double() + rows[:, n, None].double() * w[:, :, n]).float()
+            return total
+
+    p = build(
+        Case(
+            97,
+            64,
+            256 if not ranks else 32,
+            1,
+            1,
+            "float32",
+            bias=True,
+            ranks=ranks,
+            assignment="single",
+            values=values,
+        ),
+        device,
+    )
+    assert judge(p, OneAccumulator(p)(p)).status == "pass"

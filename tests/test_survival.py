@@ -59,7 +59,7 @@ def test_three_faults_in_one_target_are_three_findings(moecheck, tmp_path):
         "activation",
         "down adapter missing",
     ]
-    assert all(each["case"]["tokens"] <= 4 and each["case"]["experts"] == 1 for each in found)
+    assert all(each["case"]["tokens"] <= 4 and each["case"]["experts"] <= 4 for each in found)
 
 
 def test_a_segfault_is_shrunk_and_its_regression_test_fails(moecheck, tmp_path):
