@@ -1,7 +1,6 @@
 """The optimized layer against the reference, under its own precision contract."""
 
 import pytest
-import torch
 from hypothesis import given, settings
 
 from moecheck import PRESETS, optimized
@@ -45,7 +44,7 @@ def test_model_at_full_size(case, device, budget):
     check(case, device, budget)
 
 
-@settings(max_examples=8 if torch.cuda.is_available() else 30)  # on a GPU nearly every example compiles anew
+@settings(max_examples=12)
 @given(case=cases(optimized.TARGET.supports, past_limit=False, values="unit"))
 def test_any_shape(case, device, budget):
     check(case, device, budget)

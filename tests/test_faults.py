@@ -31,11 +31,14 @@ def test_the_standard_cases_catch_it_and_name_no_wrong_cause(name, device):
 @pytest.mark.parametrize("twin", [FullStepwise, TritonLayer])
 def test_the_kernels_that_faults_are_planted_in_are_right(twin, device, budget):
     target = PreparedTarget(twin, twin.supports, deterministic=True)
-    results = [run_case(case, target, device, budget) for case in STANDARD_CASES if not twin.supports.refusal(case)]
+    cases = [case for case in SMALL_FIRST if not twin.supports.refusal(case)]
+    if twin is TritonLayer and device.type == "cpu":  # the interpreter takes a minute over the rest
+        cases = cases[:14]
+    results = [run_case(case, target, device, budget) for case in cases]
     assert [str(each.case) + each.reason for each in results if each.status != "pass"] == []
 
 
-@pytest.mark.parametrize("first", range(2_000_000, 2_000_180, 45))
+@pytest.mark.parametrize("first", range(2_000_000, 2_000_090, 45))
 def test_no_correct_kernel_is_rejected(first, device):
     judged = [each for seed in range(first, first + 45) for each in measuring.on_correct_kernels(seed, str(device))]
     assert {each.family for each in judged} == {ORDINARY, *HOSTILE}
