@@ -93,6 +93,10 @@ class _Rounding(Arithmetic):
         return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
 
     def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
+        # A base that was rounded to 16 bits has left its accumulator. Added to a term on the same grid it also gives
+        # many exact ties, and the least drift would break them all one way.
+        if name.endswith(".b") and self.contract.format_at("product") != torch.float32:
+            return start
         drift, scatter = self.contract.carried(terms)
         noise = self._normal(f"{name}.carried", len(start), self.copies, start.shape[2])
         return torch.addcmul(
