@@ -55,9 +55,8 @@ class Findings:
                 return
         self._place(Finding(failure, failure.case))
 
-    def settle(self, taken: Finding, investigated: Finding) -> None:
-        """`taken` was the first that waited, and stayed there meanwhile so that more of its kind could join it."""
-        assert self.waiting[0].original == taken.original
+    def settle(self, investigated: Finding) -> None:
+        """Of the first that waits, which stayed there meanwhile so that more of its kind could join it."""
         new, others, self.waiting = replace(investigated, cases=self.waiting[0].cases), self.waiting[1:], []
         if not self._join(self.found, new):
             unnamed = [each for each in self.found if not each.result.signature and new.explains(each.result)]
@@ -65,6 +64,10 @@ class Findings:
             self.found.append(replace(new, cases=new.cases + sum(each.cases for each in unnamed)))
         for each in others:
             self._place(each)
+
+    def settle_unshrunk(self) -> None:
+        while self.waiting:
+            self.settle(self.waiting[0])
 
     def _place(self, new: Finding) -> None:
         if self._join(self.found, new) or self._join(self.waiting, new):

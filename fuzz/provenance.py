@@ -38,11 +38,9 @@ class LoadedCode:
             if not isinstance(file, str) or not (path := Path(file).resolve()).is_file():
                 continue
             if name.split(".")[0] == self._place.split(".")[0] or not any(map(path.is_relative_to, _LIBRARIES)):
-                for source in (
-                    path,
-                    *(each for each in path.parent.iterdir() if each.suffix in _NATIVE and each.is_file()),
-                ):
-                    self._hashes.setdefault(str(source), hashlib.sha256(source.read_bytes()).hexdigest())
+                native = (each for each in path.parent.iterdir() if each.suffix in _NATIVE and each.is_file())
+                for source in (each for each in (path, *native) if str(each) not in self._hashes):
+                    self._hashes[str(source)] = hashlib.sha256(source.read_bytes()).hexdigest()
         return dict(sorted(self._hashes.items()))
 
     def commit(self) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def _amounts(case: Case) -> tuple[int, ...]:
     split = case.split or Split()
     sizes = (case.tokens, case.experts, case.top_k, case.hidden, case.intermediate, case.tp, case.slots)
     has = (case.disabled, case.calls, case.shared_intermediate, split.sharded_adapters, split.transport != "in-turn")
-    return (*sizes, max(case.ranks, default=0), case.local_experts is not None or split.ep > 1, *map(bool, has))
+    return (*sizes, case.rank, case.has_expert_map, *map(bool, has))
 
 
 class _Shrinker:
@@ -103,7 +103,7 @@ class _Shrinker:
             now = getattr(self.case, name)
             plainer = _WIDTHS[: _WIDTHS.index(now)] if now in _WIDTHS else [w for w in _WIDTHS if w < max(now, 34)]
             self._first(*({name: width} for width in plainer), *([{name: now // 2}] if now > 2 * _WIDTHS[-1] else ()))
-        self._lower(lambda c: max(c.ranks, default=0), 1, lambda R: {"ranks": [min(R, r) for r in self.case.ranks]})
+        self._lower(lambda c: c.rank, 1, lambda R: {"ranks": [min(R, r) for r in self.case.ranks]})
         self._first(*self._simpler_splits())
 
     def _simpler_splits(self) -> Iterator[Changes]:
@@ -121,7 +121,7 @@ class _Shrinker:
 
     def _with_slots(self, slots: int) -> Changes:
         ranks = self.case.ranks[:slots]
-        ranks = (*ranks[:-1], max(self.case.ranks)) if ranks else ()
+        ranks = (*ranks[:-1], self.case.rank) if ranks else ()
         return {"ranks": ranks, "disabled": (slots - 1,) if self.case.disabled and slots else ()}
 
     def _with_experts(self, experts: int) -> Changes:

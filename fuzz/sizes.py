@@ -51,7 +51,7 @@ def _local_experts(case: Case) -> int:
 
 
 def _adapter_bytes(case: Case, rank_multiple: int = 1) -> int:
-    rank = max(case.ranks, default=0)
+    rank = case.rank
     factors = case.slots * _local_experts(case) * (case.hidden + case.intermediate) * (rank + -rank % rank_multiple)
     return (2 + case.gated) * factors * case.item_bytes
 
@@ -59,7 +59,7 @@ def _adapter_bytes(case: Case, rank_multiple: int = 1) -> int:
 def _usual_need(case: Case) -> int:
     """A target that does not say is taken to pack a copy of the layer in pieces, and keep every stage of every pair."""
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
-    stages = pairs * (case.hidden + 3 * case.intermediate + 3 * max(case.ranks, default=0)) * case.item_bytes
+    stages = pairs * (case.hidden + 3 * case.intermediate + 3 * case.rank) * case.item_bytes
     return case.weight_bytes + _adapter_bytes(case, 16) + stages + min(8 * case.weight_bytes, 2**27)
 
 
@@ -79,7 +79,7 @@ def _busiest_share(case: Case) -> float:
 
 def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     """The factors count the tensors that are alive at once. `benchmarks/memory_estimates.py` checks them."""
-    H, k, rank = case.hidden, case.top_k, max(case.ranks, default=0)
+    H, k, rank = case.hidden, case.top_k, case.rank
     I = case.intermediate // (1 if case.split and case.split.sharded_adapters else case.tp)
     shared = case.shared_intermediate // case.tp * (case.local_experts is None or 0 in case.local_experts)
     if is_sampled(T, k, H, I, device_type):

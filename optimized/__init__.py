@@ -18,7 +18,7 @@ __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_
 def _memory(case: Case) -> int:
     """MXFP4 with its packing, the adapters' buffers, and what passes between the launches."""
     E, H, I, item = len(case.owned_experts), case.hidden, case.intermediate // case.tp_size, case.item_bytes
-    rank = max(case.ranks, default=0)
+    rank = case.rank
     rank += -rank % 16
     packed = (case.weight_bytes + min(5 * case.weight_bytes, 2**27)) * (case.weight_format == "mxfp4")
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))

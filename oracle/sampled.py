@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 
-from moecheck.core.chunks import SAMPLED_TOKENS
+from moecheck.core.chunks import SAMPLED_TOKENS, is_sampled
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.oracle.layer import Expectation, expect, wrong_form
 from moecheck.oracle.verdict import Verdict
 
 _RUN = 16  # neighbouring tokens taken at each edge
+
+
+def expect_any_size(p: Problem, precision: Precision) -> "Expectation | SampledExpectation":
+    large = is_sampled(p.tokens, p.top_k, p.hidden, p.intermediate, p.x.device.type)
+    return SampledExpectation(p, precision) if large else expect(p, precision)
 
 
 def sampled_tokens(p: Problem) -> list[int]:

@@ -40,8 +40,8 @@ class Agenda:
             room = int((1 - MOST_FOR_PROCESSES) * self.budget)
             self._space = Space(self.supports, settings.pins, room, processes=settings.distributed)
         _ = self._space.smallest  # raises if there is no case at all
-        steering = Steering(self._space, self.size, seed, account.coverage, account.limits.required_kernels)
-        self._steering = steering if settings.steer else None
+        required = account.limits.required_kernels
+        self._steering = Steering(self._space, self.size, seed, account.coverage, required) if settings.steer else None
         self.numbers = Numbers(settings.shard)
         self.first: deque[tuple[Case, int | None]] = deque()
 

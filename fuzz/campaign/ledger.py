@@ -32,8 +32,8 @@ class Entry:
 
     def applies_to(self, case: Case) -> bool:
         split = case.split or Split()
-        facts = vars(case) | {"slots": case.slots, "rank": max(case.ranks, default=0), "ep": split.ep, "tp": case.tp}
-        facts |= {"expert_map": case.local_experts is not None or split.ep > 1}
+        facts = vars(case) | {"slots": case.slots, "rank": case.rank, "ep": split.ep, "tp": case.tp}
+        facts |= {"expert_map": case.has_expert_map}
         facts |= {"sharded_adapters": split.sharded_adapters}
         return all(_meets(facts[name], wanted) for name, wanted in self.when.items())
 

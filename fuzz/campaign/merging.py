@@ -39,8 +39,7 @@ def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str
             findings.found.append(finding)
     for result in (each for folder in folders for each in read_results(folder)):
         record.append(account.add(result))
-    while findings.waiting:
-        findings.settle(findings.waiting[0], findings.waiting[0])
+    findings.settle_unshrunk()
     findings.found = [each for each in findings.found if each.cases]
     for finding in findings.found:
         record.save_finding(finding, runs[0]["target"])

@@ -210,7 +210,7 @@ class Campaign:
         seconds = min(limits.shrink_time, self._deadline + 2 * limits.shrink_time - time.monotonic())
         finding = investigate(suspect, run, seconds, self.agenda.supports, self.account.findings.causes)
         with self._lock:
-            self.account.findings.settle(suspect, finding)
+            self.account.findings.settle(finding)
             self._investigating = False
             self._save_findings()
 
@@ -221,9 +221,7 @@ class Campaign:
         self._saved = paths
 
     def _finish(self, agenda: Agenda) -> None:
-        findings = self.account.findings
-        while findings.waiting:
-            findings.settle(findings.waiting[0], findings.waiting[0])
+        self.account.findings.settle_unshrunk()
         finished = self.error is None and not self.interrupted
         if not finished:
             self.account.gaps.append("The campaign was stopped early. The same --out resumes it.")

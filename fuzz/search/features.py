@@ -32,7 +32,7 @@ def features(case: Case) -> dict[str, str]:
         "tp": "none" if case.tp == 1 else "sharded adapters" if split.sharded_adapters else "replicated adapters",
     }
     if case.ranks:
-        found["rank"] = _band(max(case.ranks), 1, 2, 17, 65, 129)
+        found["rank"] = _band(case.rank, 1, 2, 17, 65, 129)
         found["adapters"] = "one disabled" if case.disabled else "mixed ranks" if len(set(case.ranks)) > 1 else "alike"
         found["assignment"] = "every slot and base" if case.assignment == "mixed" and case.slots < T else "some"
         found["load"] = "few pairs a group" if 8 * T * k <= E * case.slots else "many pairs a group"

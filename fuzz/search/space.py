@@ -123,7 +123,7 @@ class Space:
 
 def _work(case: Case) -> tuple[int, ...]:
     T, H, I, E, k = sum((case.tokens, *case.calls)), case.hidden, case.intermediate, case.experts, case.top_k
-    split, rank = case.split or Split(), max(case.ranks, default=0)
+    split, rank = case.split or Split(), case.rank
     width = k * I + case.shared_intermediate
     groups = min(E * (case.slots + 1), T * k) * split.tp * (1 + case.relations) + case.slots * split.world
     return T * H * width, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width), groups
@@ -252,7 +252,7 @@ class _Draft:
             tp = self.case.tp  # a rank of that leaves each shard one
             self._choose_size("rank", (*_RANKS, *[tp] * 6 * (tp > 1)), lambda rank: {"ranks": (rank,) * slots})
             if slots > 1 and self._pick("mixed ranks", (False, True)):
-                largest, where = max(self.case.ranks), self._pick("largest slot", range(slots))
+                largest, where = self.case.rank, self._pick("largest slot", range(slots))
                 others = [rank for rank in _RANKS if rank <= largest]
                 self._try(ranks=[largest if s == where else self._pick(f"rank {s}", others) for s in range(slots)])
         if self._pick("any disabled", _RARELY):

@@ -84,7 +84,7 @@ class Steering:
     seed: int
     coverage: Coverage
     required_kernels: frozenset[str] = frozenset()
-    _running: dict[int, tuple[str, Choices]] = field(default_factory=dict)
+    _running: dict[int, Choices] = field(default_factory=dict)
     _seconds: Counter[str] = field(default_factory=Counter)  # by scale, and "compiling"
     _kernels: set[str] = field(default_factory=set)
     _near_budget: list[tuple[float, Choices]] = field(default_factory=list)
@@ -113,7 +113,7 @@ class Steering:
             case = self.space.draw(picker, scale)
             candidates.append((self.coverage.novelty(case) * appeal(case), case, picker.choices))
         _, case, choices = max(candidates, key=lambda each: each[0])
-        self._running[index] = scale, choices | {"scale": scale}
+        self._running[index] = choices | {"scale": scale}
         return case
 
     def observe(self, result: Result) -> None:
@@ -121,7 +121,8 @@ class Steering:
             self._distrust_estimate(result.case)
         if result.index not in self._running:
             return
-        scale, choices = self._running.pop(result.index)
+        choices = self._running.pop(result.index)
+        scale = choices["scale"]
         self._seconds[scale] += max(result.seconds, 0.1)  # type: ignore[assignment]
         self._seconds["compiling"] += result.compile_seconds  # type: ignore[assignment]
         if result.status != "pass" or scale in ("model", "huge"):
@@ -148,7 +149,7 @@ class Steering:
         return None
 
     def _neediest_scale(self) -> str:
-        running, schedule = Counter(scale for scale, _ in self._running.values()), _SCHEDULES[self.size]
+        running, schedule = Counter(choices["scale"] for choices in self._running.values()), _SCHEDULES[self.size]
         return min(schedule, key=lambda s: (self._seconds[s] + schedule[s][1] * (running[s] + 1)) / schedule[s][0])
 
     def _compiling_share(self) -> float:

@@ -10,7 +10,7 @@ from moecheck.cli.display import say
 from moecheck.cli.options import Device
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
-from moecheck.core.presets import PRESETS, find_preset
+from moecheck.core.presets import PRESETS, require_preset
 from moecheck.runs.planning import plan
 
 
@@ -24,8 +24,7 @@ def bench(
     device: Device = "auto",
 ) -> None:
     """Time targets side by side on a GPU, beside the hardware's floor. Only a pass gets a time."""
-    if not find_preset(model):
-        raise InputError(f"{model!r} is no preset; they are {', '.join(PRESETS)}")
+    require_preset(model)
     pins = Pins(
         options.integers(tokens, "--tokens"), slots, rank, fields={"assignment": "single" if one_adapter else "mixed"}
     )

@@ -176,7 +176,7 @@ def _report_failures(worker: Worker, results: list[Result], record: Record, seco
         first = findings.waiting[0]
         kinds = len({each.result.signature for each in findings.waiting})
         share = 0 if first.result.status == "timeout" else (deadline - time.monotonic()) / kinds
-        findings.settle(first, investigate(first, worker.run, share, supports, findings.causes))
+        findings.settle(investigate(first, worker.run, share, supports, findings.causes))
     for finding in findings.found:
         seen = next(each for each in results if each.case == finding.original)
         show_finding(worker.target, finding, record.save_finding(finding, worker.target), seen)

@@ -19,10 +19,11 @@ def export(
 ) -> None:
     """Write a case's tensors as safetensors, for a kernel outside Python."""
     case, path = read_case(case_file)[0], out or file or case_file.with_suffix(".safetensors")
+    from moecheck.core.formats import dtype_name
     from moecheck.runs import exchange
 
     for name, tensor in exchange.export(case, path).items():
-        say(f"{name:<20}{str(tensor.dtype).removeprefix('torch.'):<15}{list(tensor.shape)}")
+        say(f"{name:<20}{dtype_name(tensor.dtype):<15}{list(tensor.shape)}")
     say(f"Wrote {path}. Its output is [{case.tokens}, {case.hidden}] in {case.dtype}.")
 
 

@@ -17,7 +17,7 @@ from moecheck.cli.options import Device, MinJudged, TargetName, Timeout
 from moecheck.core.errors import InputError
 from moecheck.core.host import SHARE_OF_FREE, free_host_bytes, parse_bytes
 from moecheck.core.pins import Pins
-from moecheck.core.presets import PRESETS, find_preset
+from moecheck.core.presets import require_preset
 from moecheck.fuzz.campaign import cluster, merging
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.agenda import MOST_FOR_PROCESSES
@@ -148,10 +148,9 @@ def merge(
 def _preset_fields(model: str | None) -> dict[str, Any]:
     if model is None:
         return {}
-    if not (preset := find_preset(model)):
-        raise InputError(f"--model: {model!r} is no preset; they are {', '.join(PRESETS)}")
+    case = require_preset(model).case(1)
     names = ("hidden", "intermediate", "experts", "top_k", "weight_format", "activation", "bias")
-    return {name: getattr(preset.case(1), name) for name in names}
+    return {name: getattr(case, name) for name in names}
 
 
 def _shard(text: str) -> tuple[int, int]:

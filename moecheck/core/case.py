@@ -192,7 +192,7 @@ class Case:
             raise InputError("split covers all ranks, so it cannot go with local_experts, tp_size, relations or calls")
         if split.owners and len(split.owners) != self.experts:
             raise InputError(f"split.owners must list each of the {self.experts} experts; it has {len(split.owners)}")
-        if split.sharded_adapters and (not self.ranks or max(self.ranks) % split.tp or self.hidden % split.tp):
+        if split.sharded_adapters and (not self.ranks or self.rank % split.tp or self.hidden % split.tp):
             raise InputError("split.sharded_adapters needs adapters, and tp to divide hidden and the largest rank")
 
     def _check_kinds_agree(self) -> None:
@@ -220,6 +220,15 @@ class Case:
     @property
     def slots(self) -> int:
         return len(self.ranks)
+
+    @property
+    def rank(self) -> int:
+        """The largest of the adapters'."""
+        return max(self.ranks, default=0)
+
+    @property
+    def has_expert_map(self) -> bool:
+        return self.local_experts is not None or (self.split is not None and self.split.ep > 1)
 
     @property
     def gated(self) -> bool:

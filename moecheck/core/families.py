@@ -9,9 +9,14 @@ from torch import Tensor
 
 from moecheck.core.case import Case
 from moecheck.core.counter import Stream
-from moecheck.core.problem import Problem, Projection, SharedExpert
+from moecheck.core.problem import Problem, Projection
 
 Tokens = tuple[Tensor, Tensor, Tensor]  # x, topk_ids, topk_weights
+
+
+def unit_exponent(terms: int) -> int:
+    """The power of two nearest 1/√terms, which keeps a sum of that many terms near unit scale."""
+    return -(terms.bit_length() // 2)
 
 
 def reshaped(p: Problem, values: str) -> Problem:
@@ -26,16 +31,13 @@ def reshaped(p: Problem, values: str) -> Problem:
         return size if values == "positive" or not size.numel() else torch.where(tensor != 0, size.flatten()[:1], 0)
 
     def summand(tensor: Tensor) -> Tensor:  # a sum of n terms of one sign grows as n, not as √n
-        return change(tensor) * 2.0 ** -(tensor.shape[-1].bit_length() // 2)
+        return change(tensor) * 2.0 ** unit_exponent(tensor.shape[-1])
 
-    def projection(q: Projection) -> Projection:
+    def projection(_: str, q: Projection) -> Projection:
         a, b = (_apply(summand, factor) for factor in (q.lora_a, q.lora_b))
         return Projection(summand(q.weight), None, _apply(change, q.bias), a, b)
 
-    shared = p.shared and SharedExpert(
-        p.shared.gate and projection(p.shared.gate), projection(p.shared.up), projection(p.shared.down)
-    )
-    return replace(p.with_projections(lambda _, q: projection(q)), x=change(p.x), shared=shared)
+    return replace(p.with_all_projections(projection), x=change(p.x))
 
 
 def _apply(change: Callable[[Tensor], Tensor], tensor: Tensor | None) -> Tensor | None:

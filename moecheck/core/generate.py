@@ -13,7 +13,7 @@ from moecheck.core.activation import Activation
 from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK, Case
 from moecheck.core.counter import Stream
 from moecheck.core.errors import InputError
-from moecheck.core.families import exact_probe, reshaped
+from moecheck.core.families import exact_probe, reshaped, unit_exponent
 from moecheck.core.formats import FP8, TORCH_DTYPES, fp8_scale_shape
 from moecheck.core.parallel import expert_map, tensor_shard
 from moecheck.core.problem import Problem, Projection, SharedExpert
@@ -73,9 +73,8 @@ def _with_gaps(case: Case, topk_ids: Tensor) -> Tensor:
 
 
 def _laid_out(p: Problem, case: Case) -> Problem:
-    def strided(
-        tensor: Tensor,
-    ) -> Tensor:  # the first columns of a wider tensor, whose others hold other tokens' values
+    def strided(tensor: Tensor) -> Tensor:
+        """The first columns of a wider tensor, whose others hold other tokens' values."""
         return torch.cat([tensor, tensor.roll(1, 0)], 1)[:, : tensor.shape[1]]
 
     if case.strided_x:
@@ -116,13 +115,8 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 
     # From ½ to 1½ times 1/√k, not normalised: with k = 1 a weight of one would hide a forgotten multiplication.
     draws = Stream(case.seed, "topk_weights", device).words(case.tokens, case.top_k) >> 9
-    topk_weights = (draws + 2**22).float() * 2.0 ** (_unit_exponent(case.top_k) - 23)
+    topk_weights = (draws + 2**22).float() * 2.0 ** (unit_exponent(case.top_k) - 23)
     return x.to(TORCH_DTYPES[case.dtype]), topk_ids, topk_weights
-
-
-def _unit_exponent(terms: int) -> int:
-    """The power of two nearest 1/√terms, which keeps a sum of that many terms near unit scale."""
-    return -(terms.bit_length() // 2)
 
 
 def _base_projections(case: Case, device: torch.device, experts: tuple[int, ...]) -> dict[str, Projection]:
@@ -139,7 +133,7 @@ def _shared_expert(case: Case, device: torch.device) -> SharedExpert | None:
 
 def _base_projection(case: Case, name: str, device: torch.device, experts: tuple[int, ...]) -> Projection:
     out, n = (case.hidden, case.intermediate) if name == "down" else (case.intermediate, case.hidden)
-    dtype, exponent = TORCH_DTYPES[case.dtype], _unit_exponent(n)
+    dtype, exponent = TORCH_DTYPES[case.dtype], unit_exponent(n)
     loud = slice(0)
     if case.activation == "swiglu_oai":
         if name == "down":
@@ -175,14 +169,14 @@ def _with_adapters(case: Case, name: str, base: Projection, device: torch.device
     if not case.ranks:
         return base
     _, out, n = base.shape
-    experts, dtype, R = case.owned_experts, TORCH_DTYPES[case.dtype], max(case.ranks)
+    experts, dtype, R = case.owned_experts, TORCH_DTYPES[case.dtype], case.rank
     gain = -1 + (0 if case.source is None else _weight_exponent(base))
     a = torch.zeros(case.slots, len(experts), R, n, dtype=dtype, device=device)
     b = torch.zeros(case.slots, len(experts), out, R, dtype=dtype, device=device)
     for slot, rank in enumerate(case.ranks):
         a_values, b_values = (Stream(case.seed, f"{name}.{factor}.{slot}", device) for factor in "ab")
-        a[slot, :, :rank] = a_values.bell(experts, rank, n, std=2.0 ** _unit_exponent(n), dtype=dtype)
-        b[slot, :, :, :rank] = b_values.bell(experts, out, rank, std=2.0 ** (_unit_exponent(rank) + gain), dtype=dtype)
+        a[slot, :, :rank] = a_values.bell(experts, rank, n, std=2.0 ** unit_exponent(n), dtype=dtype)
+        b[slot, :, :, :rank] = b_values.bell(experts, out, rank, std=2.0 ** (unit_exponent(rank) + gain), dtype=dtype)
     return replace(base, lora_a=a, lora_b=b)
 
 
@@ -190,7 +184,7 @@ def _weight_exponent(base: Projection) -> int:
     """The power of two by which a checkpoint's projection scales a vector, from an order statistic of it."""
     E, _, n = base.shape
     typical = float(base.dense(0).abs().median()) if E else 0.0
-    return math.frexp(typical)[1] - _unit_exponent(n) if 0 < typical < math.inf else 0
+    return math.frexp(typical)[1] - unit_exponent(n) if 0 < typical < math.inf else 0
 
 
 def _token_slots(case: Case, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moecheck.core.problem import Group, Problem, Projection, SharedExpert
+from moecheck.core.problem import Group, Problem, Projection
 
 
 def expert_map(experts: int, local: Sequence[int], device: torch.device | str) -> Tensor:
@@ -52,10 +52,7 @@ def tensor_shard(p: Problem, rank: int, size: int) -> Problem:
         scales, bias, lora_a = cut_scales(q.scales, 2), q.bias if rank == 0 else None, cut_if_any(q.lora_a, 3)
         return Projection(cut(q.weight, 2), scales, bias, lora_a, q.lora_b)
 
-    shared = p.shared and SharedExpert(
-        p.shared.gate and outputs(p.shared.gate), outputs(p.shared.up), inputs(p.shared.down)
-    )
-    return replace(p, gate=p.gate and outputs(p.gate), up=outputs(p.up), down=inputs(p.down), shared=shared)
+    return p.with_all_projections(lambda name, q: inputs(q) if name == "down" else outputs(q))
 
 
 def fully_sharded(p: Problem, group: Group) -> Problem:

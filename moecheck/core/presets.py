@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moecheck.core.case import Case
+from moecheck.core.errors import InputError
 from moecheck.core.router import Router
 
 
@@ -52,3 +53,9 @@ def find_preset(name: str) -> Preset | None:
     """The preset of that name in any letter case; `qwen3-30b` is enough for `qwen3-30b-a3b`."""
     matches = [preset for key, preset in PRESETS.items() if f"{key}-".startswith(f"{name.lower()}-")]
     return matches[0] if len(matches) == 1 else None
+
+
+def require_preset(name: str) -> Preset:
+    if preset := find_preset(name):
+        return preset
+    raise InputError(f"--model: {name!r} is no preset; they are {', '.join(PRESETS)}")

@@ -3,9 +3,9 @@
 T tokens, E experts, k experts a token, H hidden size, I intermediate size, L adapter slots, R largest rank.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from moecheck.core.activation import Activation
 from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK
 from moecheck.core.errors import InputError
 from moecheck.core.formats import FP8, TORCH_DTYPES, decode_mxfp4, fp8_scale_shape, spread_scales
+from moecheck.core.tensors import map_tensors, named_tensors, require_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Projection:
     adapter_shards: int = 1
 
     def __post_init__(self) -> None:
-        _expect("weight", self.weight, ("E_local", "out", "in"))
+        require_shape("weight", self.weight, ("E_local", "out", "in"))
         E, out, n = self.shape
         if self.weight.dtype == FP8:
             shapes = [(E, *fp8_scale_shape(name, out, n)) for name in FP8_FORMATS]
@@ -40,18 +41,18 @@ class Projection:
         elif self.scales is not None:
             if n % MXFP4_BLOCK or {self.weight.dtype, self.scales.dtype} != {torch.uint8}:
                 raise InputError(f"MXFP4 needs uint8 weight and scales, in blocks of {MXFP4_BLOCK} inputs")
-            _expect("scales", self.scales, (E, out, n // MXFP4_BLOCK))
+            require_shape("scales", self.scales, (E, out, n // MXFP4_BLOCK))
         elif not self.weight.is_floating_point():
             raise InputError(f"a weight of {self.weight.dtype} needs scales")
         if self.bias is not None:
-            _expect("bias", self.bias, (E, out))
+            require_shape("bias", self.bias, (E, out))
         if (self.lora_a is None) != (self.lora_b is None):
             raise InputError("lora_a and lora_b go together")
         if self.lora_a is not None and self.lora_b is not None:
-            _expect("lora_a", self.lora_a, ("L", E, "R", n))
+            require_shape("lora_a", self.lora_a, ("L", E, "R", n))
             L, _, R, _ = self.lora_a.shape
             if self.lora_b.shape != (L, E, out, R * self.adapter_shards):
-                _expect("lora_b", self.lora_b, (L, E, out // self.adapter_shards, R))
+                require_shape("lora_b", self.lora_b, (L, E, out // self.adapter_shards, R))
 
     @property
     def format(self) -> str:
@@ -95,6 +96,9 @@ class SharedExpert:
     @property
     def projections(self) -> dict[str, Projection]:
         return _present(self.gate, self.up, self.down)
+
+    def with_projections(self, change: Callable[[str, Projection], Projection]) -> "SharedExpert":
+        return replace(self, **{name: change(name, q) for name, q in self.projections.items()})
 
 
 class Group(Protocol):
@@ -140,17 +144,17 @@ class Problem:
         if self.activation.gated == (self.gate is None):
             raise InputError(f"{self.activation.name} takes {'a' if self.activation.gated else 'no'} gate projection")
         E, I, H = (self.gate or self.up).shape
-        _expect("x", self.x, ("T", H))
+        require_shape("x", self.x, ("T", H))
         if self.x.dtype not in (*TORCH_DTYPES.values(), torch.float64):
             raise InputError(f"x must be {', '.join(TORCH_DTYPES)}; got {self.x.dtype}")
-        _expect("topk_ids", self.topk_ids, (self.tokens, "k"))
+        require_shape("topk_ids", self.topk_ids, (self.tokens, "k"))
         if self.topk_ids.is_floating_point() or not self.topk_ids.shape[1]:
             raise InputError("topk_ids must hold integers, and at least one for each token")
-        _expect("topk_weights", self.topk_weights, tuple(self.topk_ids.shape))
-        _expect("token_slot", self.token_slot, (self.tokens,))
-        _expect("slot_enabled", self.slot_enabled, ("L",))
+        require_shape("topk_weights", self.topk_weights, tuple(self.topk_ids.shape))
+        require_shape("token_slot", self.token_slot, (self.tokens,))
+        require_shape("slot_enabled", self.slot_enabled, ("L",))
         if self.expert_map is not None:
-            _expect("expert_map", self.expert_map, ("E",))
+            require_shape("expert_map", self.expert_map, ("E",))
         if self.up.shape != (E, I, H) or self.down.shape != (E, H, I):
             raise InputError(
                 f"gate is {(E, I, H)}, so up must be the same and down {(E, H, I)}; "
@@ -160,7 +164,7 @@ class Problem:
             if self.fp8_activations and projection.format != "fp8":
                 raise InputError(f"fp8_activations needs FP8 weights, but {name} is {projection.format}")
             if projection.lora_a is not None:
-                _expect(f"{name}.lora_a", projection.lora_a, (self.slots, E, "R", "in"))
+                require_shape(f"{name}.lora_a", projection.lora_a, (self.slots, E, "R", "in"))
 
     @property
     def projections(self) -> dict[str, Projection]:
@@ -203,6 +207,10 @@ class Problem:
         changed: dict[str, Any] = {name: change(name, q) for name, q in self.projections.items()}
         return replace(self, **changed)
 
+    def with_all_projections(self, change: Callable[[str, Projection], Projection]) -> "Problem":
+        """Likewise, and in place of the shared expert's too."""
+        return replace(self.with_projections(change), shared=self.shared and self.shared.with_projections(change))
+
     def without_adapters(self) -> "Problem":
         bare = self.with_projections(lambda _, q: q.without_adapters())
         return replace(bare, token_slot=torch.full_like(self.token_slot, -1), slot_enabled=self.slot_enabled[:0])
@@ -227,7 +235,7 @@ class Problem:
 
     def named_tensors(self) -> dict[str, Tensor]:
         """Every tensor, under a name such as `up.lora_a` or `shared.down.weight`."""
-        return dict(_named_tensors(self, ""))
+        return dict(named_tensors(self))
 
     def select(self, tokens: Tensor | slice) -> "Problem":
         """The same layer on some of the tokens."""
@@ -236,7 +244,7 @@ class Problem:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Problem":
         """The problem with `change` applied to every tensor."""
-        return _map_tensors(self, change)
+        return map_tensors(self, change)
 
     def to(self, device: torch.device | str) -> "Problem":
         return self.map(lambda tensor: tensor.to(device))
@@ -248,34 +256,3 @@ class Problem:
             indices = getattr(self, name)
             if indices is not None and ((indices < -1) | (indices >= limit)).any():
                 raise InputError(f"{name} holds a value outside −1 to {limit - 1}")
-
-
-_Tensors = TypeVar("_Tensors", bound=Problem | SharedExpert | Projection)
-
-
-def _named_tensors(owner: _Tensors, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    for field in fields(owner):
-        value = getattr(owner, field.name)
-        if isinstance(value, Tensor):
-            yield prefix + field.name, value
-        elif isinstance(value, Projection | SharedExpert):
-            yield from _named_tensors(value, f"{prefix}{field.name}.")
-
-
-def _map_tensors(owner: _Tensors, change: Callable[[Tensor], Tensor]) -> _Tensors:
-    changed: dict[str, Any] = {}
-    for field in fields(owner):
-        value = getattr(owner, field.name)
-        if isinstance(value, Tensor):
-            changed[field.name] = change(value)
-        elif isinstance(value, Projection | SharedExpert):
-            changed[field.name] = _map_tensors(value, change)
-    return replace(owner, **changed)
-
-
-def _expect(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> None:
-    """Raise unless `tensor` has that shape. A letter stands for any size."""
-    if tensor.ndim != len(shape) or any(
-        isinstance(want, int) and want != got for want, got in zip(shape, tensor.shape, strict=True)
-    ):
-        raise InputError(f"{name} must be [{', '.join(map(str, shape))}]; got {list(tensor.shape)}")

@@ -66,7 +66,7 @@ class Supports:
         split = case.split or Split()
         needs = {name: getattr(case, name) for name in ("bias", *OPT_INS)}
         needs |= {"shared_expert": case.shared_intermediate, "sharded_adapters": split.sharded_adapters}
-        needs["expert_map"] = case.local_experts is not None or split.ep > 1
+        needs["expert_map"] = case.has_expert_map
         for name, needed in needs.items():
             if needed and not getattr(self, name):
                 return f"{name} is not supported"
@@ -80,7 +80,7 @@ class Supports:
         for name, size, limit in (
             ("experts", case.experts, self.max_experts),
             ("slots", case.slots, self.max_slots),
-            ("rank", max(case.ranks, default=0), self.max_rank),
+            ("rank", case.rank, self.max_rank),
         ):
             if limit is not None and size > limit + case.past_limit:
                 return f"the limit on {name} is {limit}"

@@ -9,6 +9,7 @@ from moecheck.core.errors import Unsupported
 from moecheck.core.graphs import capture, waits_for_device
 from moecheck.core.target import Target
 from moecheck.files.building import build
+from moecheck.fuzz.calling import out_of_memory
 from moecheck.oracle import Expectation, expect
 from moecheck.runs.timing import Ceilings, Timing, time_call
 
@@ -34,10 +35,9 @@ def measure(
             entries[name] = _measure_one(target, expect(p, target.precision))
         except Unsupported as error:
             entries[name] = Entry("skip", str(error))
-        except torch.OutOfMemoryError:
-            entries[name] = Entry("oom", "out of memory")
         except Exception as error:
-            entries[name] = Entry("crash", f"{type(error).__name__}: {error}")
+            lack = out_of_memory(error)
+            entries[name] = Entry("oom", lack) if lack else Entry("crash", f"{type(error).__name__}: {error}")
     return entries, ceilings.floor(p)
 
 

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moecheck.core.case import Case
-from moecheck.core.chunks import is_sampled
 from moecheck.core.errors import InputError
 from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.memory import MemoryBudget, TooLarge
@@ -18,8 +17,8 @@ from moecheck.core.precision import Precision
 from moecheck.files.building import build
 from moecheck.fuzz.record import read_case
 from moecheck.fuzz.sizes import peak_bytes
-from moecheck.oracle import Verdict, expect
-from moecheck.oracle.sampled import SampledExpectation
+from moecheck.oracle import Verdict
+from moecheck.oracle.sampled import expect_any_size
 
 FORMAT_VERSION = 1
 
@@ -58,8 +57,7 @@ def read_any_case(path: Path) -> Case:
 def judge_file(case: Case, path: Path, precision: Precision, device: torch.device) -> Verdict:
     _check(case, device)
     output, p = _read_output(path, case).to(device), build(case, device)
-    large = is_sampled(p.tokens, p.top_k, p.hidden, p.intermediate, device.type)
-    return (SampledExpectation if large else expect)(p, precision).judge(output)
+    return expect_any_size(p, precision).judge(output)
 
 
 def _check(case: Case, device: torch.device) -> None:
