@@ -13,6 +13,7 @@ from moecheck import interpreter
 from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem
 from moecheck.core.target import Target
+from moecheck.core.tensors import map_tensors
 from moecheck.fuzz.hostile import Guarded, PoisonedAllocations
 from moecheck.oracle.layer import wrong_form
 
@@ -45,11 +46,11 @@ def in_target(device: torch.device, clock: Clock = contextlib.nullcontext, poiso
         raise _ending(error) from None
 
 
-def one_call(target: Target, p: Problem, clock: Clock = contextlib.nullcontext) -> Tensor:
+def one_call(target: Target, p: Problem, device: torch.device, clock: Clock = contextlib.nullcontext) -> Tensor:
     """A newly prepared layer's output for a guarded copy of `p`, if it is well formed and damaged nothing."""
-    guarded = Guarded(p)
-    with in_target(p.x.device, clock):
-        output = kept(target.prepare(guarded.problem)(guarded.problem))
+    guarded = Guarded(p, device)
+    with in_target(device, clock):
+        output = kept(target.prepare(guarded.problem)(guarded.problem), guarded)
     require_intact(guarded)
     if fault := wrong_form(output, p.x):
         raise Ended("fail", fault, "form")
@@ -61,9 +62,16 @@ def require_intact(guarded: Guarded) -> None:
         raise Ended("fail", damage[1], damage[0])
 
 
-def kept(output: Any) -> Any:
-    """A target may return a buffer that its next call overwrites."""
-    return output.detach().clone() if isinstance(output, Tensor) else output
+def kept(output: Any, guarded: Guarded) -> Any:
+    """A copy for the oracle, since a target may return a buffer that its next call overwrites."""
+
+    def fetch(tensor: Tensor) -> Tensor:
+        if tensor.device.type != guarded.device.type or guarded.device.index not in (None, tensor.device.index):
+            reason = f"The output's device is {tensor.device}; it must be that of the inputs, {guarded.device}."
+            raise Ended("fail", reason, "form")
+        return tensor.detach().to(guarded.home, copy=True)
+
+    return map_tensors(output, fetch)
 
 
 def out_of_memory(error: BaseException) -> str | None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from moecheck.core.case import Case
-from moecheck.core.chunks import is_sampled
 from moecheck.core.graphs import capture, waits_for_device
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
@@ -18,28 +17,29 @@ from moecheck.core.target import Layer, Target
 from moecheck.fuzz.calling import Clock, Ended, in_target, kept, one_call, require_intact
 from moecheck.fuzz.hostile import Guarded
 from moecheck.fuzz.relations import Call, further_calls, sequence_calls
-from moecheck.oracle import Expectation, Verdict, expect
-from moecheck.oracle.sampled import SampledExpectation
+from moecheck.oracle import Expectation, Verdict
+from moecheck.oracle.sampled import SampledExpectation, expect_any_size
 
 
 class Examination:
     """One case's problem, with the truths worked out for it so far. Many targets can be put through one."""
 
-    def __init__(self, case: Case, problem: Problem, clock: Clock = contextlib.nullcontext) -> None:
-        self.case, self.problem, self._clock = case, problem, clock
+    def __init__(self, case: Case, problem: Problem, device: torch.device, clock: Clock) -> None:
+        """The target runs on `device`, and the oracle where `problem` lies."""
+        self.case, self.problem, self._device, self._clock = case, problem, device, clock
         self._expectations: dict[tuple[str, Precision], Expectation | SampledExpectation] = {}
 
     def run(self, target: Target) -> Verdict:
-        guarded = Guarded(self.problem)
+        guarded = Guarded(self.problem, self._device)
         with self._in_target():
             layer = target.prepare(guarded.problem)
-            output = kept(layer(guarded.problem))
+            output = kept(layer(guarded.problem), guarded)
         require_intact(guarded)
         verdict = self._expectation(target).judge(output)
         if verdict.status == "fail":
             return self._with_stage(verdict, target, layer, guarded.problem)
         other = None
-        if self.case.relations or output.is_cuda:  # on a GPU a repeat costs nothing, and may show a race
+        if self.case.relations or self._device.type == "cuda":  # on a GPU a repeat costs nothing, and may show a race
             other = self._repeat(target, layer, guarded, output)
         if other is None:
             other = self._call_again(target, layer, guarded.problem, output)
@@ -47,11 +47,10 @@ class Examination:
 
     def _repeat(self, target: Target, layer: Layer, guarded: Guarded, first: Tensor) -> Verdict | None:
         with self._in_target():
-            second = layer(guarded.problem)
+            second = kept(layer(guarded.problem), guarded)
         require_intact(guarded)
-        if isinstance(second, Tensor) and (second.dtype, second.device) == (first.dtype, first.device):
-            if torch.equal(first, second):
-                return None
+        if isinstance(second, Tensor) and second.dtype == first.dtype and torch.equal(first, second):
+            return None
         verdict = self._expectation(target).judge(second)
         if verdict.status == "fail":
             return replace(verdict, reason=f"The first call was right, but not a repeat of it. {verdict.reason}")
@@ -63,7 +62,7 @@ class Examination:
     def _call_again(self, target: Target, layer: Layer, given: Problem, first: Tensor) -> Verdict | None:
         """The first failure among the further calls; else the first that is inconclusive."""
         replay, unsure = None, None
-        if self.case.relations and target.supports.cuda_graphs and first.is_cuda and first.numel():
+        if self.case.relations and target.supports.cuda_graphs and given.x.is_cuda and first.numel():
             with self._in_target(poisoned=False):
                 if waits_for_device(lambda: layer(given)):
                     reason = "The target promises CUDA graphs, but a call waits for the device."
@@ -71,13 +70,13 @@ class Examination:
                 replay = _graph_of(layer, given)
         related = further_calls(self.problem, first) if self.case.relations else ()
         for call in itertools.chain(sequence_calls(self.case, self.problem), related):
-            guarded = Guarded(call.given)
+            guarded = Guarded(call.given, self._device)
             with self._in_target():
                 if call.new_adapters:
                     layer.set_adapters(guarded.problem)
-                outputs = {"one": kept(layer(guarded.problem))}
+                outputs = {"one": kept(layer(guarded.problem), guarded)}
                 if replay and call.new_adapters:
-                    outputs["a graph's replay"] = replay(guarded.problem)
+                    outputs["a graph's replay"] = kept(replay(guarded.problem), guarded)
             require_intact(guarded)
             for what, output in outputs.items():
                 if (verdict := self._judge(target, call, output)).status == "fail":
@@ -94,7 +93,7 @@ class Examination:
         reason = f"The first call was right, but not {what} {call.name}. {verdict.reason}"
         cause = call.cause or verdict.cause
         with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
-            if self._judge(target, call, one_call(target, call.given, self._clock)).status != "fail":
+            if self._judge(target, call, one_call(target, call.given, self._device, self._clock)).status != "fail":
                 reason, cause = f"{reason} A newly prepared layer gets it right: something old is kept.", "stale state"
         return replace(verdict, reason=reason, cause=cause)
 
@@ -108,6 +107,7 @@ class Examination:
         except Ended as ended:
             return replace(verdict, reason=f"{verdict.reason} Its intermediates could not be had: {ended.reason}")
         if isinstance(shown, Mapping) and all(isinstance(each, Tensor) for each in shown.values()):
+            shown = {name: each.to(self.problem.x.device) for name, each in shown.items()}
             stage = expectation.first_departure(shown, verdict.tokens)
         else:
             stage = "Its intermediates must be a dict of tensors."
@@ -116,12 +116,11 @@ class Examination:
     def _expectation(self, target: Target, call: Call | None = None) -> Expectation | SampledExpectation:
         name, p = (call.name, call.judged_as) if call and call.judged_as else ("", self.problem)
         if (name, target.precision) not in self._expectations:
-            large = is_sampled(p.tokens, p.top_k, p.hidden, p.intermediate, p.x.device.type)
-            self._expectations[name, target.precision] = (SampledExpectation if large else expect)(p, target.precision)
+            self._expectations[name, target.precision] = expect_any_size(p, target.precision)
         return self._expectations[name, target.precision]
 
     def _in_target(self, poisoned: bool = True) -> contextlib.AbstractContextManager[None]:
-        return in_target(self.problem.x.device, self._clock, poisoned)
+        return in_target(self._device, self._clock, poisoned)
 
 
 def _graph_of(layer: Layer, p: Problem) -> Callable[[Problem], Tensor]:
@@ -135,6 +134,6 @@ def _graph_of(layer: Layer, p: Problem) -> Callable[[Problem], Tensor]:
         for name in names:
             getattr(static, name).copy_(getattr(other, name))
         graph.replay()
-        return outputs[-1].clone()
+        return outputs[-1]
 
     return replay

@@ -1,13 +1,15 @@
 """Memory that shows a kernel's mistakes: poison where nothing was written, and on both sides of every input."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from moecheck.core.problem import Problem
+from moecheck.core.tensors import map_tensors, named_tensors
+
+_Problem = TypeVar("_Problem")
 
 _BAND = 2**14  # bytes; a multiple of any alignment that a kernel asks for
 _PIECE = 2**24  # bytes compared at a time, since a GPU keeps a flag for each
@@ -35,28 +37,36 @@ class PoisonedAllocations(TorchFunctionMode):
         return result
 
 
-class Guarded:
-    """A copy of a problem for a target to have, with a band of poison before and after each tensor."""
+def banded(tensor: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """A copy of `tensor` with a band of poison on each side of its storage, and the bytes of all three."""
+    content = _bytes_of(tensor)
+    buffer = content.new_full((len(content) + 2 * _BAND,), _poison_byte(tensor.dtype))
+    buffer[_BAND:-_BAND] = content
+    buffer = buffer.to(device or tensor.device)
+    # The copy's storage is the middle alone, so the interpreter's bounds check sees the bands as outside.
+    inner = buffer.untyped_storage()[_BAND : _BAND + len(content)]
+    empty = buffer.new_empty(0, dtype=tensor.dtype)
+    return empty.set_(inner, tensor.storage_offset(), tensor.shape, tensor.stride()), buffer
 
-    def __init__(self, original: Problem) -> None:
+
+class Guarded(Generic[_Problem]):
+    """A banded copy of a problem for a target to have, on the target's device. The original stays with the oracle."""
+
+    def __init__(self, original: _Problem, device: torch.device) -> None:
+        self.device = self.home = device
         self._copies: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._names = {id(tensor): name for name, tensor in original.named_tensors().items()}
-        self.problem = original.map(self._guard)
+        self._names = {id(tensor): name for name, tensor in named_tensors(original)}
+        self.problem = map_tensors(original, self._guard)
 
     def _guard(self, tensor: Tensor) -> Tensor:
-        content = _bytes_of(tensor)
-        buffer = content.new_full((len(content) + 2 * _BAND,), _poison_byte(tensor.dtype))
-        buffer[_BAND:-_BAND] = content
-        # The copy's storage is the middle alone, so the interpreter's bounds check sees the bands as outside.
-        inner = buffer.untyped_storage()[_BAND : _BAND + len(content)]
-        copy = tensor.new_empty(0).set_(inner, tensor.storage_offset(), tensor.shape, tensor.stride())
-        self._copies.append((tensor, copy, buffer))
-        return copy
+        self.home = tensor.device
+        self._copies.append((tensor, *banded(tensor, self.device)))
+        return self._copies[-1][1]
 
     def damage(self) -> tuple[str, str] | None:
         """The cause and a sentence, if the target wrote where it must not."""
         for original, copy, buffer in self._copies:
-            name = self._names[id(original)]
+            name, buffer = self._names[id(original)], buffer.to(original.device)
             if (torch.cat([buffer[:_BAND], buffer[-_BAND:]]) != _poison_byte(original.dtype)).any():
                 return "out of bounds", f"The target wrote just outside its input {name}."
             pieces = (each.split(_PIECE) for each in (buffer[_BAND:-_BAND], _bytes_of(original)))

@@ -19,6 +19,18 @@ PROCESS_BYTES = {"cpu": 384 * 2**20, "cuda": 640 * 2**20}
 _FIXED, _HOST_SLACK = 2**24, 1.15
 
 
+def is_light(case: Case) -> bool:
+    """Whether the host builds and judges it even for a target on a GPU.
+
+    The oracle is thousands of small steps. Workers that share a card wait for their turn on it at each, and one core
+    is through with a case of this size sooner.
+    """
+    T, H, I = max((case.tokens, *case.calls)), case.hidden, case.intermediate
+    width = case.top_k * (I + 2 * case.rank) + case.shared_intermediate
+    rows = T * case.top_k * max(H, I, case.rank)
+    return T * H * width <= 2**25 and rows <= 2**16 and case.weight_bytes + _adapter_bytes(case) <= 2**26
+
+
 def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] | None = None) -> int:
     """For the problem, its guarded copy, the target and the oracle, beyond what an idle worker holds."""
     split, T = case.split or Split(), max((case.tokens, *case.calls))
@@ -34,6 +46,8 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
     if case.split:  # the target holds one rank's share at a time
         share = _most_experts(case) / case.experts / (1 if split.sharded_adapters else split.tp)
         problem, need = problem - int(layer * (1 - min(1, 2 * share))), int(need * share)
+    if device_type == "cuda" and is_light(case):
+        return _FIXED + held * (1 + bool(case.calls) + 2 * case.relations) + need
     packed = min(
         need, case.weight_bytes * (case.weight_format == "mxfp4" or not target_need) + _adapter_bytes(case, 16)
     )  # is taken to stay while the oracle works; the rest lasts for a call

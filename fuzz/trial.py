@@ -19,7 +19,7 @@ from moecheck.fuzz.examination import Examination
 from moecheck.fuzz.parallel.examination import SplitExamination
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.sizes import peak_bytes
+from moecheck.fuzz.sizes import is_light, peak_bytes
 
 # A limit is at least 6σ for one verdict in a million. At 1.5 times that, chance is no longer a candidate.
 MARGINAL = 1.5
@@ -34,8 +34,15 @@ def examine(
     clock: Clock = contextlib.nullcontext,
     processes: RankProcesses | None = None,
 ) -> Examination | SplitExamination:
-    p = build(case, device)
-    return Examination(case, p, clock) if case.split is None else SplitExamination(case, p, clock, processes)
+    device = torch.device(device)
+    p = build(case, oracle_device(case, device))
+    if case.split is None:
+        return Examination(case, p, device, clock)
+    return SplitExamination(case, p, device, clock, processes)
+
+
+def oracle_device(case: Case, device: torch.device) -> torch.device:
+    return torch.device("cpu") if is_light(case) else device
 
 
 def run_case(

@@ -1,7 +1,8 @@
 """Judging each rank's part of a split case, and then their sum against the whole layer."""
 
-import contextlib
 from dataclasses import replace
+
+import torch
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
@@ -17,19 +18,19 @@ from moecheck.oracle.verdict import Verdict
 
 class SplitExamination:
     def __init__(
-        self, case: Case, whole: Problem, clock: Clock = contextlib.nullcontext, processes: RankProcesses | None = None
+        self, case: Case, whole: Problem, device: torch.device, clock: Clock, processes: RankProcesses | None
     ) -> None:
-        self._case, self._whole, self._clock, self._processes = case, whole, clock, processes
+        self._case, self._whole, self._device, self._clock, self._processes = case, whole, device, clock, processes
 
     def run(self, target: Target) -> Verdict:
         split, whole = self._case.split, self._whole
         assert split is not None
         if split.transport == "in-turn":
-            outputs, total = run_in_turn(target, whole, split, self._clock)
+            outputs, total = run_in_turn(target, whole, split, self._device, self._clock)
         elif self._processes is None:
             raise InputError(f"split.transport {split.transport} needs processes, which load the target by its name")
         else:
-            outputs, total = self._processes.run(self._case, self._clock)
+            outputs, total = self._processes.run(self._case, whole.x.device, self._clock)
 
         parts, verdicts = [], []
         for rank, output in enumerate(outputs):

@@ -17,16 +17,18 @@ from moecheck.fuzz.parallel.parts import given_to
 _UNMATCHED = "unmatched collective"
 
 
-def run_in_turn(target: Target, whole: Problem, split: Split, clock: Clock) -> tuple[list[Tensor], Tensor]:
+def run_in_turn(
+    target: Target, whole: Problem, split: Split, device: torch.device, clock: Clock
+) -> tuple[list[Tensor], Tensor]:
     """Each rank's output, and their sum in the dtype of `x`."""
     outputs: list[Tensor] = []
     for first in range(0, split.world, split.tp):
         table = _Table(split.tp)
 
         def run(rank: int, clock: Clock = contextlib.nullcontext, table: _Table = table) -> Tensor:
-            with table.turn, torch.cuda.device(whole.x.device) if whole.x.is_cuda else contextlib.nullcontext():
+            with table.turn, torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
                 try:
-                    return one_call(target, given_to(whole, split, rank, _Seat(table, rank % split.tp)), clock)
+                    return one_call(target, given_to(whole, split, rank, _Seat(table, rank % split.tp)), device, clock)
                 finally:
                     table.someone_left = True
                     table.turn.notify_all()

@@ -24,8 +24,8 @@ class RankProcesses:
         self._cleanup = contextlib.ExitStack()
         self.kernels: set[str] = set()  # launched since the caller last cleared this
 
-    def run(self, case: Case, clock: Clock) -> tuple[list[Tensor], Tensor]:
-        """Each rank's output, and their sum as the ranks worked it out."""
+    def run(self, case: Case, home: torch.device, clock: Clock) -> tuple[list[Tensor], Tensor]:
+        """Each rank's output, and their sum as the ranks worked it out, on the device `home`."""
         assert case.split is not None
         try:
             if len(self._ranks) != case.split.world:
@@ -36,7 +36,7 @@ class RankProcesses:
             raise
         sums = answers[:: case.split.tp] if case.split.transport == "all-to-all" else answers[-1:]
         total = torch.cat([each["sum"] for each in sums])
-        return [each["part"].to(self._device) for each in answers], total.to(self._device)
+        return [each["part"].to(home) for each in answers], total.to(home)
 
     def stop(self) -> None:
         for connection, process in self._ranks.items():

@@ -65,7 +65,7 @@ def _run(case: Case, target: Target, device: torch.device) -> dict[str, Tensor]:
     across, within = _groups(case.split.ep, case.split.tp)
     p = given_to(build(case, device), case.split, dist.get_rank(), within)
     if case.split.transport == "all-reduce":
-        part = one_call(target, p)
+        part = one_call(target, p, device)
         return {"part": part, "sum": _Group(dist.group.WORLD).all_reduce(part)}
     part, own_rows = _dispatch_and_combine(case.split, p, target, across)
     return {"part": part, "sum": within.all_reduce(own_rows)}
@@ -84,7 +84,7 @@ def _dispatch_and_combine(split: Split, p: Problem, target: Target, across: _Gro
     names = ("x", "topk_ids", "topk_weights", "token_slot")
     arrived: dict[str, Any] = {name: across.all_to_all(getattr(p, name)[leaving], sent, received) for name in names}
 
-    output = one_call(target, replace(p, **arrived))
+    output = one_call(target, replace(p, **arrived), p.x.device)
     total = p.x.new_zeros(p.x.shape)
     for tokens, rows in zip(for_rank, across.all_to_all(output, received, sent).split(sent), strict=True):
         total[tokens] += rows
