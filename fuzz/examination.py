@@ -114,7 +114,7 @@ class Examination:
         return replace(verdict, reason=f"{verdict.reason} {stage}".strip())
 
     def _expectation(self, target: Target, call: Call | None = None) -> Expectation | SampledExpectation:
-        name, p = (call.name, call.judged_as) if call and call.judged_as else ("", self.problem)
+        name, p = (call.truth or call.name, call.judged_as) if call and call.judged_as else ("", self.problem)
         if (name, target.precision) not in self._expectations:
             self._expectations[name, target.precision] = expect_any_size(p, target.precision)
         return self._expectations[name, target.precision]

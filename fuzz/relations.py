@@ -19,6 +19,7 @@ class Call:
     restore: Callable[[Tensor], Tensor] = lambda output: output  # from its output to that problem's
     cause: str = ""  # if a failure can mean only one thing
     new_adapters: bool = True
+    truth: str = ""  # a name for `judged_as`, if several calls have the same
 
 
 def sequence_calls(case: Case, p: Problem) -> Iterator[Call]:
@@ -45,8 +46,11 @@ def further_calls(p: Problem, first_output: Tensor) -> Iterator[Call]:
     if p.rank:
         other = _with_adapters(p, lambda a, b: (a.flip(3), -b))
         yield Call("with other adapters", other, other)
+        base = p.without_adapters()
+        idle = replace(p, token_slot=base.token_slot)
+        yield Call("in which no token takes an adapter", idle, base, truth="base")
         zero = _with_adapters(p, lambda a, b: (a, torch.zeros_like(b)))
-        yield Call("with adapters of zeros, which must equal the base model", zero, p.without_adapters())
+        yield Call("with adapters of zeros, which must equal the base model", zero, base, truth="base")
 
 
 def _slots_rotated(p: Problem) -> Problem:

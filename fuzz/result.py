@@ -30,6 +30,7 @@ class Result:
     leaked_bytes: int = 0  # what the worker held on to, if that was enough to replace it
     index: int | None = None  # its place in a campaign; None for a saved case
     known: str | None = None  # the entry of the ledger that excuses this failure
+    adapter_effects: tuple[float | None, ...] = ()  # of adapters from files: the rms of each one's term over σ
 
     @property
     def is_failure(self) -> bool:
@@ -51,6 +52,7 @@ class Result:
             if not isinstance(value, _TYPES[name]):
                 raise InputError(f"a result's {name} cannot be {value!r:.60}")
         values["kernels"] = tuple(map(str, values.get("kernels", ())))
+        values["adapter_effects"] = tuple(values.get("adapter_effects", ()))
         return cls(Case.from_dict(data["case"]), **values)
 
 
@@ -59,5 +61,5 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("max_z", "rms_z", "budget_used", "seconds", "compile_seconds"), int | float),
     **dict.fromkeys(("wrong_tokens", "sampled_tokens", "estimate_bytes", "peak_bytes", "leaked_bytes", "index"), int),
     "declined": bool,
-    "kernels": list | tuple,
+    **dict.fromkeys(("kernels", "adapter_effects"), list | tuple),
 }

@@ -16,7 +16,7 @@ from moecheck import interpreter
 from moecheck.core.case import Case
 from moecheck.core.device import describe_device, pick_device
 from moecheck.core.errors import InputError
-from moecheck.core.loading import load_target
+from moecheck.core.loading import load_target, require_device
 from moecheck.core.memory import MemoryBudget
 from moecheck.files.building import build
 from moecheck.fuzz.gauge import Gauge
@@ -52,6 +52,7 @@ class _Server:
         self.budget = MemoryBudget.of(self.device, settings["memory"])
         self.code = LoadedCode(settings["target"])
         self.target = load_target(settings["target"])
+        require_device(self.target, settings["target"], self.device.type)
         self.processes = RankProcesses(settings["target"], self.device)
         if self.device.type == "cuda":  # the oracle's tables and cuBLAS's workspace belong to no case
             p = build(Case(1, 8, 8, 1, 1), self.device)
@@ -63,13 +64,14 @@ class _Server:
             device_type=self.device.type,
             memory=self.budget.limit,
             supports=asdict(self.target.supports),
+            target_notes=list(getattr(self.target, "notes", ())),
             versions=versions(),
             code=self.code.hashes(),
             **self.code.commit(),
         )
 
     def serve(self) -> None:
-        gauge, at_rest = Gauge(self.device), None
+        gauge, at_rest, sent = Gauge(self.device), None, 0
         gauge.settle()
         while True:
             request = json.loads(self._connection.recv_bytes())
@@ -94,7 +96,9 @@ class _Server:
                 leaked = held - at_rest > min(max(_LEAK_SHARE * budget.limit, _LEAK_BOUNDS[0]), _LEAK_BOUNDS[1])
                 result = replace(result, peak_bytes=peak, leaked_bytes=(held - at_rest) * leaked)
                 healthy = not leaked and result.status != "oom"
-            self.send("result", result=result.to_dict(), code=self.code.hashes(), healthy=healthy)
+            code = self.code.hashes()
+            self.send("result", result=result.to_dict(), code=code if len(code) > sent else None, healthy=healthy)
+            sent = len(code)
 
     @contextlib.contextmanager
     def _clock(self) -> Iterator[None]:

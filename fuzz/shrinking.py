@@ -6,14 +6,26 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from moecheck.core.case import OPT_INS, Case, Split
+from moecheck.core.case import OPT_INS, Case, Split, unused_fields
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
 from moecheck.fuzz.result import Result
 
 _PLAIN = Case(1, 32, 32, 1, 1)
 _OF_THE_LAYER = ("bias", "weight_format", "activation", "dtype")
-_KINDS = ("relations", "past_limit", *OPT_INS, "values", "routing", "assignment", "indices", *_OF_THE_LAYER)
+_KINDS = (
+    "relations",
+    "past_limit",
+    *OPT_INS,
+    "values",
+    "routing",
+    "assignment",
+    "indices",
+    "router",
+    "projection",
+    "block_size",
+    *_OF_THE_LAYER,
+)
 _WIDTHS = (32, 64, 33, 128, 65, 256)  # the plainest first; narrower ones leave too little for a diagnosis
 
 Changes = dict[str, Any]
@@ -32,7 +44,8 @@ def shrink(
     It keeps clear of `known` causes, to bring out another bug behind them, and falls back on one if it finds none.
     A flaky failure needs several `tries` before a case counts as right.
     """
-    shrinker = _Shrinker(failure, run, time.monotonic() + seconds, supports or Supports.everything(), tries, known)
+    supports = supports or replace(Supports.everything(), stage=failure.case.stage)
+    shrinker = _Shrinker(failure, run, time.monotonic() + seconds, supports, tries, known)
     before = None
     while before != shrinker.case:
         before = shrinker.case
@@ -80,17 +93,21 @@ class _Shrinker:
     def go_round(self) -> None:
         """What makes a run quick comes first. A failing run may cost a new process, so long steps precede short."""
         case = self.case
-        generated = case.source is None  # else the layer's sizes and kinds are the checkpoint's
+        generated = case.source is None and not case.adapters  # else the layer's sizes and kinds are the files'
         plain = {name: getattr(_PLAIN, name) for name in _KINDS if generated or name not in _OF_THE_LAYER}
         whole = {"split": None, "local_experts": None, "tp_size": 1, "tp_rank": 0}
         simple = plain | whole | {"calls": (), "shared_intermediate": 0, "disabled": ()}
         if generated:
             simple |= {"hidden": 32, "intermediate": 32, "experts": 1, "top_k": 1}
+            simple |= unused_fields(case.stage)
             self._first(simple | {"ranks": ()}, simple | {"ranks": case.ranks and (1,)}, simple)
         self._first(whole, *self._simpler_splits())
         self._lower(lambda c: c.tokens, 1, lambda T: {"tokens": T})
         self._first({"calls": ()}, *({"calls": (T,)} for T in sorted(self.case.calls)))
         self._lower(lambda c: max(c.calls, default=0), 1, lambda T: {"calls": [min(T, n) for n in self.case.calls]})
+        if len(case.adapters) > 1:
+            files = zip(case.ranks, case.adapters, strict=True)
+            self._first(*({"ranks": (rank,), "adapters": (file,), "disabled": ()} for rank, file in files))
         self._lower(lambda c: c.slots, 0, self._with_slots)
         if generated:
             self._lower(lambda c: c.experts, 1, self._with_experts)
@@ -103,7 +120,8 @@ class _Shrinker:
             now = getattr(self.case, name)
             plainer = _WIDTHS[: _WIDTHS.index(now)] if now in _WIDTHS else [w for w in _WIDTHS if w < max(now, 34)]
             self._first(*({name: width} for width in plainer), *([{name: now // 2}] if now > 2 * _WIDTHS[-1] else ()))
-        self._lower(lambda c: c.rank, 1, lambda R: {"ranks": [min(R, r) for r in self.case.ranks]})
+        if not case.adapters:
+            self._lower(lambda c: c.rank, 1, lambda R: {"ranks": [min(R, r) for r in self.case.ranks]})
         self._first(*self._simpler_splits())
 
     def _simpler_splits(self) -> Iterator[Changes]:
@@ -121,6 +139,8 @@ class _Shrinker:
 
     def _with_slots(self, slots: int) -> Changes:
         ranks = self.case.ranks[:slots]
+        if self.case.adapters:
+            return {"ranks": ranks, "adapters": self.case.adapters[:slots], "disabled": ()}
         ranks = (*ranks[:-1], self.case.rank) if ranks else ()
         return {"ranks": ranks, "disabled": (slots - 1,) if self.case.disabled and slots else ()}
 

@@ -43,6 +43,9 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         problem += (rows + 16 * T * case.hidden) * split.world + layer * split.tp * split.sharded_adapters // 2
         problem += 2 * held * split.world * (split.transport != "in-turn")
     need = (target_need or _usual_need)(case)
+    if case.stage != "layer" and not (device_type == "cuda" and is_light(case)):
+        # A stage's output has a row for each pair, and its truth, σ and z are all held in float64.
+        problem += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
     if case.split:  # the target holds one rank's share at a time
         share = _most_experts(case) / case.experts / (1 if split.sharded_adapters else split.tp)
         problem, need = problem - int(layer * (1 - min(1, 2 * share))), int(need * share)

@@ -20,12 +20,14 @@ from moecheck.fuzz.parallel.examination import SplitExamination
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.sizes import is_light, peak_bytes
+from moecheck.fuzz.stages import StageExamination
 
 # A limit is at least 6σ for one verdict in a million. At 1.5 times that, chance is no longer a candidate.
 MARGINAL = 1.5
 _FRESH_DRAWS = 3
 
-Examiner = Callable[[Case], Examination | SplitExamination]
+AnyExamination = Examination | SplitExamination | StageExamination
+Examiner = Callable[[Case], AnyExamination]
 
 
 def examine(
@@ -33,16 +35,15 @@ def examine(
     device: torch.device | str,
     clock: Clock = contextlib.nullcontext,
     processes: RankProcesses | None = None,
-) -> Examination | SplitExamination:
+) -> AnyExamination:
     device = torch.device(device)
-    p = build(case, oracle_device(case, device))
+    home = torch.device("cpu") if is_light(case) else device
+    if case.stage != "layer":
+        return StageExamination(case, home, device, clock)
+    p = build(case, home)
     if case.split is None:
         return Examination(case, p, device, clock)
     return SplitExamination(case, p, device, clock, processes)
-
-
-def oracle_device(case: Case, device: torch.device) -> torch.device:
-    return torch.device("cpu") if is_light(case) else device
 
 
 def run_case(
@@ -115,4 +116,5 @@ def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:
         rms_z=verdict.rms_z,
         budget_used=verdict.budget_used,
         sampled_tokens=verdict.sampled,
+        adapter_effects=verdict.adapter_effects if case.adapters else (),
     )

@@ -103,7 +103,7 @@ class Worker:
             when = "while the target ran" if running else "outside the target's call"
             said = "" if place else self._last_words()
             return ended("crash", f"The process {how}{place} {when}.{said}", how + place)
-        self.info["code"] = message["code"]
+        self.info["code"] = message["code"] or self.info["code"]
         if not message["healthy"]:
             self._stop()
         return Result.from_dict(message["result"])

@@ -11,19 +11,22 @@ __version__ = "0.1.0"
 _HOMES = {
     "core.activation": ["Activation"],
     "core.alignment": ["AlignProblem", "Alignment"],
-    "core.case": ["Case", "Source", "Split"],
+    "core.case": ["AdapterFile", "Case", "Source", "Split"],
     "core.errors": ["InputError", "Unsupported"],
     "core.loading": ["load_target"],
     "core.precision": ["Precision"],
     "core.presets": ["PRESETS"],
     "core.problem": ["Problem", "Projection", "SharedExpert"],
     "core.router": ["Router"],
+    "core.stages": ["ActivateProblem", "CombineProblem", "LoraProblem", "ProjectProblem", "RouteProblem", "Stage"],
     "core.supports": ["Supports"],
     "core.target": ["Target"],
     "core.vllm_layout": ["from_vllm"],
     "files.building": ["build"],
     "fuzz.asserting": ["assert_passes"],
     "oracle": ["Verdict", "assert_correct", "expect", "judge", "judge_alignment", "judge_routing"],
+    "oracle.stages": ["judge_activation", "judge_combination", "judge_lora", "judge_projection"],
+    "targets.vllm.experts": ["vllm_target"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 _SUBPACKAGES = ("core", "files", "fuzz", "interpreter", "optimized", "oracle", "reference")

@@ -37,13 +37,14 @@ class Adapters:
             _fill(b, b_values)
 
     def shrink_input(self, p: Problem, by_slot: Alignment, tile: Tile) -> Tensor:
-        shrunk = shrink(p, p.x, self._input_a, by_slot, tile)
+        weights = p.topk_weights if p.weight_on_input else None
+        shrunk = shrink(p.x, p.topk_ids.numel(), self._input_a, by_slot, tile, weights)
         if p.tp_group is None:
             return shrunk
         return p.tp_group.all_gather(shrunk.unflatten(1, (self._firsts, self._own)), 2).flatten(1)
 
     def shrink_hidden(self, p: Problem, hidden: Tensor, by_slot: Alignment, tile: Tile) -> Tensor:
-        shrunk = shrink(p, hidden, self._down_a, by_slot, tile)
+        shrunk = shrink(hidden, len(hidden), self._down_a, by_slot, tile)
         return shrunk if p.tp_group is None else p.tp_group.all_reduce(shrunk)
 
 

@@ -62,7 +62,8 @@ class MoELayer:
             return self._shared(of_shared) if self._shared and of_shared else p.x.new_zeros(p.x.shape)
         with on_device(p.x.device):
             shared = self._shared._experts(of_shared, None)[1] if self._shared and of_shared else None
-            return combine(p, self._experts(p, tiling)[1], shared)
+            weights = None if p.weight_on_input else p.topk_weights
+            return combine(self._experts(p, tiling)[1], p.topk_ids, weights, p.experts, p.expert_map, shared)
 
     def intermediates(self, p: Problem) -> dict[str, Tensor]:
         """What passes between the launches, for diagnosis. Rows of pairs that are not local are unwritten."""

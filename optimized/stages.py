@@ -4,11 +4,14 @@ import torch
 import triton
 from torch import Tensor
 
+from moecheck.core.activation import Activation
 from moecheck.core.alignment import Alignment
 from moecheck.core.case import FP8_BLOCK
 from moecheck.core.formats import FP8
 from moecheck.core.problem import Problem
+from moecheck.optimized.kernels.activate import activate_kernel
 from moecheck.optimized.kernels.combine import combine_kernel
+from moecheck.optimized.kernels.expand import expand_kernel
 from moecheck.optimized.kernels.project import project_kernel
 from moecheck.optimized.kernels.quantize import quantize_kernel
 from moecheck.optimized.kernels.shrink import shrink_kernel
@@ -16,19 +19,49 @@ from moecheck.optimized.packing import Matrix
 from moecheck.optimized.tiling import Tile
 
 
-def shrink(p: Problem, v: Tensor, lora_a: Tensor, by_slot: Alignment, tile: Tile) -> Tensor:
+def shrink(
+    v: Tensor, pairs: int, lora_a: Tensor, by_slot: Alignment, tile: Tile, weights: Tensor | None = None
+) -> Tensor:
     """`v·Aᵀ` for each pair with an adapter, [T·k, R]. `v` has a row for each token, or for each pair."""
-    L, E, R, K = lora_a.shape
-    pairs, blocks = p.topk_ids.numel(), by_slot.block_experts.shape[1]
+    (_, E, R, K), (slots, blocks) = lora_a.shape, by_slot.block_experts.shape
     out = v.new_empty(pairs, R)
-    shrink_kernel[(blocks * triton.cdiv(R, tile.outputs), min(L, p.slots))](
-        *(v, lora_a, _input_weights(p, v), out, by_slot.sorted_ids, by_slot.block_experts),
+    shrink_kernel[(blocks * triton.cdiv(R, tile.outputs), slots)](
+        *(v, lora_a, weights, out, by_slot.sorted_ids, by_slot.block_experts),
         *(pairs, pairs // len(v), E, blocks, R, K),
         PAIRS=tile.pairs,
         RANKS=tile.outputs,
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+    )
+    return out
+
+
+def expand(
+    shrunk: Tensor, lora_b: Tensor, out: Tensor, by_slot: Alignment, tile: Tile, weights: Tensor | None = None
+) -> None:
+    """Add `shrunk·Bᵀ` to the rows of `out` [T·k, N] whose pairs have an adapter. Both may be views."""
+    (_, E, N, R), (slots, blocks) = lora_b.shape, by_slot.block_experts.shape
+    outputs = 64 if out.is_cuda else 256
+    expand_kernel[(blocks * triton.cdiv(N, outputs), slots)](
+        *(shrunk, lora_b, weights, out, by_slot.sorted_ids, by_slot.block_experts),
+        *(len(out), E, blocks, N, R, shrunk.stride(0), *out.stride()),
+        PAIRS=tile.pairs,
+        OUTPUTS=outputs,
+        RANKS=tile.outputs,
+    )
+
+
+def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+    """Of [rows, I]. Gate and up may be views with equal strides."""
+    out = up.new_empty(up.shape)
+    rows, columns = (4, 256) if up.is_cuda else (64, 256)
+    activate_kernel[(triton.cdiv(len(up), rows), triton.cdiv(up.shape[1], columns))](
+        *((up, None) if gate is None else (gate, up)),
+        *(out, *up.shape, *up.stride(), float(activation.alpha), float(activation.limit)),
+        NAME=activation.curve,
+        ROWS=rows,
+        COLUMNS=columns,
     )
     return out
 
@@ -45,7 +78,7 @@ def project(
     """From `p.x`, with gate and up or an ungated up, the activated [T·k, I]. From that, with down, [T·k, H]."""
     (first, second), activated = matrices, v is p.x
     pairs, N = p.topk_ids.numel(), p.intermediate if activated else p.hidden
-    out, input_weights = v.new_empty(pairs, N), _input_weights(p, v)
+    out, input_weights = v.new_empty(pairs, N), p.topk_weights if p.weight_on_input and activated else None
     v_scales = None
     if p.fp8_activations:
         v, v_scales = quantize(v, grouped=first.block_scales is not None)
@@ -70,10 +103,6 @@ def project(
     return out
 
 
-def _input_weights(p: Problem, v: Tensor) -> Tensor | None:
-    return p.topk_weights if p.weight_on_input and v is p.x else None
-
-
 def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     """`v` in FP8, with a scale for each row, or for each 128 of a row."""
     count, K = v.shape
@@ -84,25 +113,20 @@ def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     return out, scales
 
 
-def combine(p: Problem, outputs: Tensor, shared: Tensor | None = None) -> Tensor:
+def combine(
+    outputs: Tensor,
+    topk_ids: Tensor,
+    weights: Tensor | None,
+    experts: int,
+    expert_map: Tensor | None,
+    shared: Tensor | None = None,
+) -> Tensor:
     """The weighted sum over each token's local experts: [T·k, H] to [T, H]."""
-    out = outputs.new_empty(p.tokens, p.hidden)
+    (T, k), H = topk_ids.shape, outputs.shape[1]
+    out = outputs.new_empty(T, H)
     tokens, columns = (1, 1024) if outputs.is_cuda else (64, 256)
-    combine_kernel[(triton.cdiv(p.tokens, tokens) * triton.cdiv(p.hidden, columns),)](
-        *(
-            outputs,
-            p.topk_ids,
-            None if p.weight_on_input else p.topk_weights,
-            shared,
-            p.expert_map,
-            out,
-            p.tokens,
-            p.hidden,
-            p.experts,
-        ),
-        k=p.top_k,
-        TOKENS=tokens,
-        COLUMNS=columns,
+    combine_kernel[(triton.cdiv(T, tokens) * triton.cdiv(H, columns),)](
+        outputs, topk_ids, weights, shared, expert_map, out, T, H, experts, k=k, TOKENS=tokens, COLUMNS=columns
     )
     return out
 

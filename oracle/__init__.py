@@ -1,8 +1,21 @@
-"""Verdicts on a layer's output, an alignment or a routing. Nobody types a tolerance."""
+"""Verdicts on a layer's output or a single stage's. Nobody types a tolerance."""
 
 from moecheck.oracle.aligning import judge_alignment
 from moecheck.oracle.layer import Expectation, assert_correct, expect, judge
 from moecheck.oracle.routing import judge_routing
+from moecheck.oracle.stages import judge_activation, judge_combination, judge_lora, judge_projection
 from moecheck.oracle.verdict import Verdict
 
-__all__ = ["Expectation", "Verdict", "assert_correct", "expect", "judge", "judge_alignment", "judge_routing"]
+__all__ = [
+    "Expectation",
+    "Verdict",
+    "assert_correct",
+    "expect",
+    "judge",
+    "judge_activation",
+    "judge_alignment",
+    "judge_combination",
+    "judge_lora",
+    "judge_projection",
+    "judge_routing",
+]

@@ -7,6 +7,7 @@ from moecheck import reference
 from moecheck.core.activation import Activation
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.pairs import Pairs, adapter
+from moecheck.oracle.pieces import Piece, Subject
 from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_variance
 
 # The sigmoid or erf, its product with the gate, and gpt-oss's `up + 1`.
@@ -34,10 +35,10 @@ def stages(p: Problem, pairs: Pairs, contract: Contract) -> dict[str, tuple[Tens
     return first | {"hidden": (hidden, variance), "down": _project(p.down, pairs, hidden, variance, contract, "down")}
 
 
-def sigma(p: Problem, contract: Contract) -> Tensor:
+def sigma(p: Subject, contract: Contract) -> Tensor:
     """[T, H]: a standard deviation that covers each element of a correct output. Infinite where it may overflow."""
     terms, variance = _expert_terms(p, contract)
-    if shared := p.shared_layer():
+    if isinstance(p, Problem) and (shared := p.shared_layer()):
         term, more = _expert_terms(shared, contract)
         terms, variance = torch.cat([terms, term], 1), variance + more
     return (variance + summing(contract, "partial_sum", terms) + _rounding(contract, "output", terms.sum(1))).sqrt()
@@ -52,13 +53,29 @@ def summing(contract: Contract, place: str, terms: Tensor) -> Tensor:
     return (k - 1) * contract.variance(place, (2 * terms.sum(1).square() + terms.square().sum(1)) * ((k + 1) / (6 * k)))
 
 
-def _expert_terms(p: Problem, contract: Contract) -> tuple[Tensor, Tensor]:
+def _expert_terms(p: Subject, contract: Contract) -> tuple[Tensor, Tensor]:
     """Each expert's share, [T, k, H], and the sum of their variances."""
     pairs = Pairs.of(p)
-    terms, variance = stages(p, pairs, contract)["down"]
-    if not p.weight_on_input:
+    terms, variance = _piece(p, pairs, contract) if isinstance(p, Piece) else stages(p, pairs, contract)["down"]
+    if p.weighted if isinstance(p, Piece) else not p.weight_on_input:
         terms, variance = _weighted(terms, variance, pairs, contract)
     return pairs.by_token(terms), pairs.by_token(variance).sum(1)
+
+
+def _piece(p: Piece, pairs: Pairs, contract: Contract) -> tuple[Tensor, Tensor]:
+    """A stage's inputs are exact."""
+    v = p.inputs(pairs.token, pairs.choice).double()
+    if p.activation:
+        gate, up = p.halves(v)
+        hidden, variance = _activate(p.activation, gate, torch.zeros_like(gate), up, torch.zeros_like(up), contract)
+        return hidden, variance + _rounding(contract, "hidden", hidden)
+    if not p.projections:
+        return v, torch.zeros_like(v)
+    slices = [
+        _project(q, pairs, v, None, contract, "down" if name == "down" else "gate_up")
+        for name, q in p.projections.items()
+    ]
+    return torch.cat([value for value, _ in slices], 1), torch.cat([variance for _, variance in slices], 1)
 
 
 def _weighted(value: Tensor, variance: Tensor | float, pairs: Pairs, contract: Contract) -> tuple[Tensor, Tensor]:

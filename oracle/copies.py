@@ -5,8 +5,9 @@ from torch import Tensor
 
 from moecheck import reference
 from moecheck.core.activation import Activation
-from moecheck.core.problem import Problem, Projection
+from moecheck.core.problem import Projection
 from moecheck.oracle.pairs import Pairs, adapter
+from moecheck.oracle.pieces import Piece, Subject
 
 
 class Arithmetic:
@@ -59,8 +60,10 @@ class Arithmetic:
         return torch.ones_like(weight), weight
 
 
-def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
+def expert_terms(p: Subject, pairs: Pairs, how: Arithmetic) -> Tensor:
     """[T, k, copies, H]: each expert's weighted output. A shared expert comes first, as one more."""
+    if isinstance(p, Piece):
+        return _piece_terms(p, pairs, how)
     x = p.x[pairs.token, None].to(how.dtype)
     weight = how.round("routing_weight", pairs.weight.to(how.dtype)[:, None, None], "weight")
     if p.weight_on_input:
@@ -77,6 +80,20 @@ def expert_terms(p: Problem, pairs: Pairs, how: Arithmetic) -> Tensor:
     return terms
 
 
+def _piece_terms(p: Piece, pairs: Pairs, how: Arithmetic) -> Tensor:
+    out = p.inputs(pairs.token, pairs.choice)[:, None].to(how.dtype)
+    if p.activation:
+        gate, up = p.halves(out)
+        hidden = _activate(p.activation, gate, up, how).expand(-1, how.copies, -1)
+        out = how.round("hidden", hidden, "down")
+    elif p.projections:
+        out = torch.cat([_project(p, name, pairs, out, None, how) for name in p.projections], 2)
+    if p.weighted:
+        weight = how.round("routing_weight", pairs.weight.to(how.dtype)[:, None, None], "weight")
+        out = how.round("weighted", out * weight, "down")
+    return pairs.by_token(out.expand(-1, how.copies, -1))
+
+
 def summed(terms: Tensor, how: Arithmetic) -> Tensor:
     """[T, k, copies, H] to the layer's outputs, [T, copies, H]."""
     total = terms[:, 0]
@@ -85,7 +102,7 @@ def summed(terms: Tensor, how: Arithmetic) -> Tensor:
     return how.round("output", total, "down")
 
 
-def _project(p: Problem, name: str, pairs: Pairs, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:
+def _project(p: Subject, name: str, pairs: Pairs, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:
     q = p.projections[name]
     operand, place = how.quantized(v, q) if p.fp8_activations else v, None if q.format == "plain" else "weight"
     _, N, K = q.shape

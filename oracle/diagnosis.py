@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from moecheck.core.precision import USUAL_PLACES
-from moecheck.core.problem import Problem
 from moecheck.oracle import budget
 from moecheck.oracle.explanations import Evidence, Explanation, by_token, fixed_formulas
 from moecheck.oracle.panel import Panel
+from moecheck.oracle.pieces import Subject
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import worst
 
@@ -20,7 +20,7 @@ _DECISIVE = 50
 
 
 def explain(
-    p: Problem, contract: Contract, truth: Tensor, sigma: Tensor, output: Tensor, tokens: tuple[int, ...]
+    p: Subject, contract: Contract, truth: Tensor, sigma: Tensor, output: Tensor, tokens: tuple[int, ...]
 ) -> tuple[str, str]:
     """A short name for the cause, empty if none is known, and a sentence."""
     wrong = torch.zeros(p.tokens, dtype=torch.bool, device=truth.device)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moecheck.core.problem import Problem
 from moecheck.oracle.copies import Arithmetic, expert_terms
 from moecheck.oracle.pairs import Pairs
+from moecheck.oracle.pieces import Subject
 
 _NUDGE = 1 / 16  # small enough to stay on the activation's tangent
 
@@ -19,7 +19,7 @@ class Directions:
     without_adapters: Tensor  # [T, H]: the change if no adapter were applied
 
 
-def directions(p: Problem, pairs: Pairs) -> Directions:
+def directions(p: Subject, pairs: Pairs) -> Directions:
     names = [f"{name}.adapter" for name, q in p.projections.items() if q.rank]
     names += [f"{name}.bias" for name, q in p.projections.items() if q.bias is not None]
     terms = expert_terms(p, pairs, _Nudged(names))

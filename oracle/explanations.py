@@ -15,6 +15,7 @@ from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.panel import Panel
+from moecheck.oracle.pieces import Piece, Subject
 from moecheck.oracle.verdict import name_indices
 
 _TILES = (16, 32, 64, 128, 256)
@@ -33,7 +34,7 @@ class Explanation:
 class Evidence:
     """Some tokens of a failed output."""
 
-    problem: Problem
+    problem: Subject
     panel: Panel
     output: Tensor  # float64
     wrong: Tensor  # [T] bool
@@ -46,6 +47,12 @@ class Evidence:
     def misfit(self, predicted: Tensor) -> Tensor:
         """Σz² of each token against outputs [..., T, H]."""
         return ((self.output - predicted) / self.panel.sigma).square().sum(-1).nan_to_num(math.inf)
+
+
+def _exact(p: Subject) -> Tensor:
+    if isinstance(p, Problem):
+        return reference.layer(p)
+    return expert_terms(p, Pairs.of(p), Arithmetic(1, torch.float64)).sum(1)[:, 0]
 
 
 def fixed_formulas(e: Evidence) -> Iterator[Explanation]:
@@ -70,7 +77,7 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
     if p.slots and p.rank:
         enabled = replace(p, slot_enabled=torch.ones_like(p.slot_enabled))
         each = [replace(enabled, token_slot=torch.full_like(p.token_slot, s)) for s in range(-1, p.slots)]
-        outputs = torch.stack([reference.layer(q) for q in each])
+        outputs = torch.stack([_exact(q) for q in each])
         best = e.misfit(outputs).argmin(0)
         used = (best[e.wrong] - 1).unique().tolist()
         slots = name_indices([s for s in used if s >= 0])
@@ -97,7 +104,8 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
         )
     if not p.weight_on_input and 1 < p.local_experts <= min(64, p.hidden // _COLUMNS_PER_UNKNOWN):
         ids = torch.arange(p.local_experts, device=truth.device).expand(p.tokens, -1)
-        every = replace(p, topk_ids=ids, topk_weights=torch.ones_like(ids).float(), expert_map=None)
+        x = p.x.repeat(1, p.local_experts) if isinstance(p, Piece) else p.x
+        every = replace(p, x=x, topk_ids=ids, topk_weights=torch.ones_like(ids).float(), expert_map=None)
         outputs = expert_terms(every, Pairs.of(every), Arithmetic(1, torch.float64))[:, :, 0]
         sentence = "They hold the output of an expert that they were not routed to."
         yield Explanation("wrong expert", sentence, _mix(_least_squares(outputs, e), outputs))
@@ -186,7 +194,8 @@ def _step(e: Evidence, output: Tensor, slope: Tensor) -> float:
 
 
 def _weight_on_other_side(e: Evidence) -> Iterator[Explanation]:
-    p = e.problem
+    if not isinstance(p := e.problem, Problem):
+        return
     sentence = f"The routing weight is applied to the experts' {'output' if p.weight_on_input else 'input'}."
     yield Explanation("routing weight", sentence, reference.layer(replace(p, weight_on_input=not p.weight_on_input)))
 
@@ -202,9 +211,14 @@ def _unweighted_terms(e: Evidence) -> Iterator[Explanation]:
 
 def _activations(e: Evidence) -> Iterator[Explanation]:
     p, f = e.problem, e.problem.activation
-    if p.gate is not None:
-        swapped = reference.layer(replace(p, gate=p.up, up=p.gate))
-        yield Explanation("gate and up swapped", "Gate and up are swapped.", swapped)
+    if f is None:
+        return
+    if isinstance(p, Piece) and f.gated:
+        yield Explanation(
+            "gate and up swapped", "Gate and up are swapped.", _exact(replace(p, x=p.x.roll(p.hidden, 1)))
+        )
+    if isinstance(p, Problem) and p.gate is not None:
+        yield Explanation("gate and up swapped", "Gate and up are swapped.", _exact(replace(p, gate=p.up, up=p.gate)))
     names = ACTIVATIONS if f.gated else UNGATED_ACTIVATIONS
     others = {f"is {name}, not {f.name}": Activation(name) for name in names if name != f.name}
     if f.name == "swiglu_oai":
@@ -214,7 +228,7 @@ def _activations(e: Evidence) -> Iterator[Explanation]:
     elif f.curve == "gelu":
         others = {"is GELU's tanh approximation": _TanhGelu(f.name)} | others
     for how, other in others.items():
-        yield Explanation("activation", f"The activation {how}.", reference.layer(replace(p, activation=other)))
+        yield Explanation("activation", f"The activation {how}.", _exact(replace(p, activation=other)))
 
 
 class _TanhGelu(Activation):
@@ -233,7 +247,9 @@ def _weight_decodings(e: Evidence) -> Iterator[Explanation]:
             return q
         return replace(q, scales=q.scales[:, :, torch.arange(q.scales.shape[2], device=q.scales.device) // span * span])
 
-    for span in (2, 4, 8) if p.up.scales is not None else ():
+    if not isinstance(p, Problem) or p.up.scales is None:
+        return
+    for span in (2, 4, 8):
         output = reference.layer(p.with_projections(functools.partial(shared_scales, span=span)))
         yield Explanation("weight decoding", f"One scale serves {span} blocks along K.", output)
 

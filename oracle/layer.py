@@ -1,6 +1,7 @@
 """The verdict on a whole layer's output."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from moecheck.oracle import budget
 from moecheck.oracle.diagnosis import explain
 from moecheck.oracle.location import first_departure, locate
 from moecheck.oracle.panel import Panel, standardized
+from moecheck.oracle.pieces import Piece, Subject
 from moecheck.oracle.probes import probe_steps
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, worst
@@ -54,6 +56,14 @@ def expect(p: Problem, precision: Precision | None = None, shrink_parts: int = 1
     return Expectation(p, contract, truth, sigma)
 
 
+def expect_piece(p: Piece, truth: Tensor, precision: Precision) -> "Expectation":
+    contract, sigma = Contract(precision, p.x.dtype, p.fp8_activations), torch.empty_like(truth)
+    step = _tokens_within(p, BUDGET_ELEMENTS, 1)
+    for rows in (slice(start, start + step) for start in range(0, p.tokens, step)):
+        sigma[rows] = budget.sigma(p.select(rows), contract)
+    return Expectation(p, contract, truth, sigma)
+
+
 def expect_sum(whole: Problem, parts: Sequence["Expectation"]) -> "Expectation":
     """For the ranks' outputs added up in the dtype of `x`. The truth is the whole layer's, not the sum of theirs."""
     contract = replace(parts[0].contract, shrink_parts=1)
@@ -68,7 +78,7 @@ class Expectation:
     """Witnesses cost 64 layers. So on a large problem they examine a sample of the tokens, and then every other
     token that the budget alone does not clear."""
 
-    problem: Problem
+    problem: Subject
     contract: Contract
     truth: Tensor  # [T, H] float64
     sigma: Tensor  # [T, H]: the budget alone
@@ -91,7 +101,7 @@ class Expectation:
     @torch.no_grad()
     def judge(self, output: Any, diagnose: bool = True) -> Verdict:
         """`diagnose=False` leaves a failure without its diagnosis, which costs more than the verdict."""
-        if fault := wrong_form(output, self.problem.x):
+        if fault := wrong_form(output, self.problem.x.new_empty(()).expand(self.truth.shape)):
             return Verdict("fail", fault, "form", cause="form")
         if not output.numel():
             return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
@@ -135,15 +145,18 @@ class Expectation:
             )
             reason = f"a correct kernel may overflow or meet NaN on tokens {tokens_named}; the others are right"
             return replace(verdict, status="inconclusive", reason=reason)
-        return replace(verdict, status="inconclusive", reason=self._blindness) if self._blindness else verdict
+        if self._blindness:
+            return replace(verdict, status="inconclusive", reason=self._blindness)
+        return replace(verdict, adapter_effects=self._adapter_effects)
 
     def first_departure(self, shown: Mapping[str, Tensor], tokens: tuple[int, ...]) -> str:
         """A sentence on the first of a target's intermediates that is wrong for those tokens."""
-        return first_departure(self.problem, self.contract, shown, tokens)
+        p = self.problem
+        return first_departure(p, self.contract, shown, tokens) if isinstance(p, Problem) else ""
 
     @functools.cached_property
     def _probe_steps(self) -> Tensor | None:
-        return probe_steps(self.problem)
+        return probe_steps(self.problem) if isinstance(self.problem, Problem) else None
 
     def _judge_probe(self, output: Tensor, steps: Tensor) -> Verdict:
         z = standardized(output, self.truth, steps.clamp(min=1e-300))
@@ -165,6 +178,15 @@ class Expectation:
                     return f"the rounding budget is so wide here that {name} would pass too"
         return ""
 
+    @functools.cached_property
+    def _adapter_effects(self) -> tuple[float | None, ...]:
+        p, panel = self.problem, self.panel
+        slots = reference.token_slots(p.token_slot, p.slot_enabled)[self.sample]
+        squares = (panel.directions.without_adapters / panel.sigma).square().mean(1)
+        means = torch.zeros(p.slots + 1).to(squares).index_add_(0, slots + 1, squares)
+        means /= torch.bincount(slots + 1, minlength=p.slots + 1)
+        return tuple(each if math.isfinite(each) else None for each in means[1:].sqrt().tolist())
+
     @property
     def _room(self) -> int:
         return max(4, _tokens_within(self.problem, WITNESS_ELEMENTS, WITNESSES))
@@ -175,7 +197,7 @@ class Expectation:
         return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens, parts)
 
 
-def _tokens_within(p: Problem, elements: dict[str, int], copies: int) -> int:
+def _tokens_within(p: Subject, elements: dict[str, int], copies: int) -> int:
     width = p.top_k * max(p.hidden, p.intermediate, p.rank, copies)
     width += max(p.shared.up.shape[1:]) if p.shared else 0
     return max(1, elements.get(p.x.device.type, elements["cpu"]) // (copies * max(1, width)))
@@ -186,5 +208,5 @@ def wrong_form(output: Any, x: Tensor) -> str | None:
         return f"The target returned {type(output).__name__}, not a tensor."
     for name in ("shape", "dtype", "device", "layout"):
         if getattr(output, name) != getattr(x, name):
-            return f"The output's {name} is {getattr(output, name)}; it must be that of x, {getattr(x, name)}."
+            return f"The output's {name} is {getattr(output, name)}; it must be {getattr(x, name)}."
     return None

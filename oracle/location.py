@@ -10,6 +10,7 @@ from moecheck.core.problem import Problem
 from moecheck.oracle import budget
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.panel import standardized
+from moecheck.oracle.pieces import Piece, Subject
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import element_limit
 from moecheck.oracle.verdict import name_indices
@@ -18,7 +19,7 @@ _STAGE_TOKENS = 32
 
 
 def locate(
-    p: Problem, z: Tensor, tokens: tuple[int, ...], used: float, subject: str, numbers: Sequence[int] | None
+    p: Subject, z: Tensor, tokens: tuple[int, ...], used: float, subject: str, numbers: Sequence[int] | None
 ) -> str:
     """`subject` names the group that was rejected, when no token is wrong by itself."""
     size = f" ({used:,.{int(used < 10)}f}× the rounding budget)" if used < 1e9 else ""
@@ -28,12 +29,13 @@ def locate(
     wrong[list(tokens)] = True
     named = name_indices([numbers[t] for t in tokens] if numbers else tokens)
     among = f"the {p.tokens} judged" if numbers else p.tokens
-    who = f"Tokens {named} of {among} are" if len(tokens) > 1 else f"Token {named} of {among} is"
+    noun = "Pair" if isinstance(p, Piece) and p.projections else "Token"
+    who = f"{noun}s {named} of {among} are" if len(tokens) > 1 else f"{noun} {named} of {among} is"
     shared = "" if wrong.all() else _slots(p, wrong) or _experts(p, wrong)
     return f"{who} wrong{size}{_columns(z[wrong])}{shared}."
 
 
-def _slots(p: Problem, wrong: Tensor) -> str:
+def _slots(p: Subject, wrong: Tensor) -> str:
     slots = p.token_slot.long()
     hit = slots[wrong].unique()
     if not torch.equal(torch.isin(slots, hit), wrong):
@@ -45,7 +47,7 @@ def _slots(p: Problem, wrong: Tensor) -> str:
     return f": {names[0]}" + "; base tokens are right" * bool((slots < 0).any())
 
 
-def _experts(p: Problem, wrong: Tensor) -> str:
+def _experts(p: Subject, wrong: Tensor) -> str:
     ids = torch.where(reference.local_ids(p.topk_ids, p.expert_map) >= 0, p.topk_ids, -1)
     suspects = ids[wrong].unique()
     suspects = suspects[(suspects >= 0) & ~torch.isin(suspects, ids[~wrong])]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from moecheck import reference
-from moecheck.core.problem import Problem, Projection
+from moecheck.core.problem import Projection
+from moecheck.oracle.pieces import Subject
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Pairs:
     shape: tuple[int, int]  # T, k
 
     @classmethod
-    def of(cls, p: Problem) -> "Pairs":
+    def of(cls, p: Subject) -> "Pairs":
         local = reference.local_ids(p.topk_ids, p.expert_map)
         token, choice = torch.where(local >= 0)
         slot = reference.token_slots(p.token_slot, p.slot_enabled)[token]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from moecheck import reference
-from moecheck.core.problem import Problem
 from moecheck.oracle.directions import Directions, directions
 from moecheck.oracle.pairs import Pairs
+from moecheck.oracle.pieces import Subject
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, element_limit, fit_limits, group_limits
 from moecheck.oracle.witnesses import routing_weight_errors, witness_outputs
@@ -34,12 +34,12 @@ class Panel:
     @classmethod
     def convene(
         cls,
-        p: Problem,
+        p: Subject,
         truth: Tensor,
         budget: Tensor,
         contract: Contract,
         all_tokens: int,
-        parts: Sequence[tuple[Problem, Contract]] = (),
+        parts: Sequence[tuple[Subject, Contract]] = (),
     ) -> "Panel":
         """`p` may be some of `all_tokens` tokens, which share the false-alarm rate, and may be a sum of `parts`."""
         pairs = Pairs.of(p)
@@ -110,7 +110,7 @@ def standardized(output: Tensor, truth: Tensor, sigma: Tensor) -> Tensor:
     return ((output.double() - truth) / sigma).nan_to_num_(1e100).clamp_(-1e100, 1e100)
 
 
-def _token_sets(p: Problem) -> tuple[Tensor, tuple[str, ...], Tensor]:
+def _token_sets(p: Subject) -> tuple[Tensor, tuple[str, ...], Tensor]:
     slots = reference.token_slots(p.token_slot, p.slot_enabled)
     ids = torch.where(reference.local_ids(p.topk_ids, p.expert_map) >= 0, p.topk_ids, -1)
     used_slots, used_experts = slots.unique(), ids[ids >= 0].unique()

@@ -18,6 +18,7 @@ class Verdict:
     rms_z: float | None = None
     budget_used: float | None = None  # the largest statistic over its limit; above 1 fails
     sampled: int | None = None  # how many tokens were judged, if not all
+    adapter_effects: tuple[float | None, ...] = ()  # of a pass: the rms of each slot's term over σ, if it had tokens
 
     def __bool__(self) -> bool:
         return self.status == "pass"

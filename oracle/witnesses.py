@@ -15,15 +15,16 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.chunks import WITNESSES
 from moecheck.core.formats import FP8
-from moecheck.core.problem import Problem, Projection
+from moecheck.core.problem import Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms, summed
 from moecheck.oracle.pairs import Pairs
+from moecheck.oracle.pieces import Subject
 from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_input_scales
 
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 
 
-def witness_outputs(parts: Sequence[tuple[Problem, Contract]]) -> Tensor:
+def witness_outputs(parts: Sequence[tuple[Subject, Contract]]) -> Tensor:
     """[T, WITNESSES, H]: outputs of as many correct kernels. Several parts are added up, as ranks add theirs."""
     total = None
     for p, contract in parts:
@@ -34,7 +35,7 @@ def witness_outputs(parts: Sequence[tuple[Problem, Contract]]) -> Tensor:
     return total
 
 
-def routing_weight_errors(p: Problem, contract: Contract) -> tuple[Tensor, Tensor]:
+def routing_weight_errors(p: Subject, contract: Contract) -> tuple[Tensor, Tensor]:
     """The relative error of each routing weight: in the witnesses, [T, k, WITNESSES], and on the true grid, [T, k]."""
     how, exact = _Rounding(contract, p.x.device), p.topk_weights.double()
     drawn = how.round("routing_weight", exact.to(how.dtype)[:, :, None, None], "weight")[..., 0]

@@ -4,15 +4,19 @@ from moecheck.reference.aligning import align
 from moecheck.reference.experts import activate, combine, layer, local_ids, project, token_slots, weight
 from moecheck.reference.mxfp4 import dequantize
 from moecheck.reference.routing import route
+from moecheck.reference.stages import adapter_terms, combine_local, project_pairs
 
 __all__ = [
     "activate",
+    "adapter_terms",
     "align",
     "combine",
+    "combine_local",
     "dequantize",
     "layer",
     "local_ids",
     "project",
+    "project_pairs",
     "route",
     "token_slots",
     "weight",

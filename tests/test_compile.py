@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import PRESETS, Case, build, optimized
+from moecheck import PRESETS, AlignProblem, Case, build, optimized
 from moecheck.optimized import nvrtc, stages
 from moecheck.optimized.align_cuda import compile_align
-from moecheck.optimized.tiling import gpu_tiling
+from moecheck.optimized.tiling import Tile, gpu_tiling
 from tests.hopper import compiling_for_hopper
 
 H100_SHARED_BYTES = 227 * 1024
@@ -70,5 +70,8 @@ def test_the_variants_of_the_formula_compile():
     )
     with compiling_for_hopper() as kernels:
         optimized.MoELayer(replace(p, shared=None))(replace(p, shared=None), gpu_tiling(p.x.dtype, "plain", 1, 1, 16))
-        stages.combine(p, p.x.repeat(2, 1), p.x)
+        stages.combine(p.x.repeat(2, 1), p.topk_ids, None, p.experts, None, p.x)
+        stages.activate(p.activation, None, p.x)
+        by_slot = optimized.align(AlignProblem(p.topk_ids, p.token_slot, p.slot_enabled, p.experts, 16))
+        stages.expand(p.x.repeat(2, 1), p.up.lora_b, p.x.repeat(2, 2)[:, ::2], by_slot, Tile(16, 16, 128))
     assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels)

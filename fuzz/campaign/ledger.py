@@ -1,13 +1,13 @@
 """A TOML file of known failures. It keeps them from failing a campaign, and complains once one is fixed."""
 
-import difflib
 import tomllib
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from moecheck.core.case import CHOICES, OPT_INS, Case, Split
+from moecheck.core.case import Case
+from moecheck.core.conditions import check_condition, holds, only_known
 from moecheck.core.errors import InputError
 from moecheck.fuzz.record import read_small_file
 from moecheck.fuzz.result import FAILURES, Result
@@ -15,10 +15,7 @@ from moecheck.fuzz.result import FAILURES, Result
 FORMAT_VERSION = 1
 # With no example to run, an entry is taken as fixed once this many cases that meet its condition pass, and none fails.
 PASSES_TO_BE_FIXED = 20
-_NUMBERS = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "slots", "rank", "ep", "tp")
-_FLAGS = ("bias", "relations", *OPT_INS, "expert_map", "sharded_adapters")
 _KEYS = ("link", "when", "name", "status", "cause", "case")
-_BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
 
 @dataclass(frozen=True)
@@ -31,22 +28,10 @@ class Entry:
     case: Case | None = None  # an example, which a campaign runs first
 
     def applies_to(self, case: Case) -> bool:
-        split = case.split or Split()
-        facts = vars(case) | {"slots": case.slots, "rank": case.rank, "ep": split.ep, "tp": case.tp}
-        facts |= {"expert_map": case.has_expert_map}
-        facts |= {"sharded_adapters": split.sharded_adapters}
-        return all(_meets(facts[name], wanted) for name, wanted in self.when.items())
+        return holds(self.when, case)
 
     def excuses(self, result: Result) -> bool:
         return self.status in (None, result.status) and self.cause in result.signature and self.applies_to(result.case)
-
-
-def _meets(value: Any, wanted: Any) -> bool:
-    if isinstance(wanted, dict):
-        in_range = wanted.get("min", value) <= value <= wanted.get("max", value)
-        has_tail = "not_multiple_of" not in wanted or value % wanted["not_multiple_of"] != 0
-        return in_range and has_tail and value % wanted.get("multiple_of", 1) == 0
-    return value in wanted if isinstance(wanted, list) else value == wanted
 
 
 class Ledger:
@@ -69,7 +54,7 @@ class Ledger:
             data = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"the ledger is not valid TOML: {error}") from None
-        _only_known(data, ("version", "known"), "the ledger")
+        only_known(data, ("version", "known"), "the ledger")
         if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise InputError(f"the ledger has version {version!r:.60}; this moecheck reads {FORMAT_VERSION}")
         tables = data.get("known", [])
@@ -104,7 +89,7 @@ class Ledger:
 
 
 def _entry(table: dict[str, Any], where: str) -> Entry:
-    _only_known(table, _KEYS, where)
+    only_known(table, _KEYS, where)
     for key in ("link", "name", "cause"):
         if not isinstance(table.get(key, ""), str):
             raise InputError(f"{key} of {where} must be text")
@@ -115,9 +100,7 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
     when = table.get("when", {})
     if not isinstance(when, dict) or not (when or table.get("cause")):
         raise InputError(f"{where} needs a condition: a table called when, or a cause")
-    _only_known(when, (*_NUMBERS, *CHOICES, *_FLAGS), f"when of {where}")
-    for name, wanted in when.items():
-        _check_condition(name, wanted, f"when.{name} of {where}")
+    check_condition(when, "when", where)
     try:
         case = Case.from_dict(table["case"]) if "case" in table else None
     except InputError as error:
@@ -128,28 +111,3 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
     if case and not entry.applies_to(case):
         raise InputError(f"case of {where} does not meet its own condition")
     return entry
-
-
-def _check_condition(name: str, wanted: Any, where: str) -> None:
-    values = wanted if isinstance(wanted, list) else [wanted]
-    if name in _NUMBERS and isinstance(wanted, dict):
-        _only_known(wanted, _BOUNDS, where)
-        values = list(wanted.values())
-    if name in _NUMBERS:
-        valid, expected = all(type(v) is int and 0 <= v <= 2**24 for v in values), "whole numbers up to 2²⁴"
-    elif name in _FLAGS:
-        valid, expected = all(isinstance(v, bool) for v in values), "true or false"
-    else:
-        valid, expected = all(isinstance(v, str) and v in CHOICES[name] for v in values), ", ".join(CHOICES[name])
-    if not values or not valid:
-        raise InputError(f"{where} takes {expected}; got {wanted!r:.60}")
-    if isinstance(wanted, dict):
-        if wanted.get("min", 0) > wanted.get("max", 2**24) or 0 in (wanted.get(key) for key in _BOUNDS[2:]):
-            raise InputError(f"{where} can never be met: {wanted}")
-
-
-def _only_known(table: dict[str, Any], keys: tuple[str, ...], where: str) -> None:
-    for key in (key for key in table if key not in keys):
-        close = difflib.get_close_matches(key[:100], keys, 1)
-        hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(keys)}"
-        raise InputError(f"{where} has an unknown field {key!r:.60}; {hint}")

@@ -20,7 +20,7 @@ def obstacle(old: dict[str, Any], new: dict[str, Any]) -> str:
     for name, value in new["settings"].items():
         if old["settings"].get(name) != value and not (name == "seed" and value is None):
             return f"its {name} was different"
-    for name in ("device", "versions", "supports", "commit"):
+    for name in ("device", "versions", "supports", "commit", "target_notes"):
         if old.get(name) != new[name]:
             return f"its {name} differed"
     for file, digest in old["code"].items():

@@ -14,15 +14,13 @@ from moecheck.core.case import Case
 from moecheck.core.generate import generate
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-from moecheck.fuzz.examination import Examination
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault
 from moecheck.fuzz.faults.in_triton import TritonLayer
 from moecheck.fuzz.faults.rules import RULES
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY, random_case
 from moecheck.fuzz.hostile import PoisonedAllocations
-from moecheck.fuzz.parallel.examination import SplitExamination
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.trial import examine, try_case
+from moecheck.fuzz.trial import AnyExamination, examine, try_case
 from moecheck.oracle import expect
 
 ORACLE = "moecheck"  # with the default contract
@@ -73,7 +71,7 @@ def on_cases(name: str, cases: tuple[Case, ...], device: str) -> list[Result]:
 
 
 @functools.lru_cache(maxsize=64)
-def _examination(case: Case, device: str) -> Examination | SplitExamination:
+def _examination(case: Case, device: str) -> AnyExamination:
     return examine(case, device)
 
 

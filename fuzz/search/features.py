@@ -34,8 +34,16 @@ def features(case: Case) -> dict[str, str]:
     if case.ranks:
         found["rank"] = _band(case.rank, 1, 2, 17, 65, 129)
         found["adapters"] = "one disabled" if case.disabled else "mixed ranks" if len(set(case.ranks)) > 1 else "alike"
-        found["assignment"] = "every slot and base" if case.assignment == "mixed" and case.slots < T else "some"
+        found["assignment"] = (
+            "every slot and base" if case.assignment == "mixed" and case.slots < T else case.assignment
+        )
         found["load"] = "few pairs a group" if 8 * T * k <= E * case.slots else "many pairs a group"
+    if case.stage != "layer":
+        found |= {
+            "block_size": _band(case.block_size, 1, 16, 17, 65),
+            "router": case.router,
+            "projection": case.projection,
+        }
     if split.transport != "in-turn":
         found["transport"] = split.transport
     elements = {"a weight": E * H * I, "x": T * H, "the pairs' outputs": T * k * H, "the pairs' activations": T * k * I}

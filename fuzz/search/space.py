@@ -1,12 +1,25 @@
 """The cases that a target can be given, as a series of choices. Any source of choices gives a valid case."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import DTYPES, MAX_WORLD, OPT_INS, ROUTINGS, VALUES, Case, Split, size_step
+from moecheck.core.case import (
+    DTYPES,
+    MAX_WORLD,
+    OPT_INS,
+    PROJECTIONS,
+    ROUTERS,
+    ROUTINGS,
+    VALUES,
+    Case,
+    Split,
+    size_step,
+    unused_fields,
+)
 from moecheck.core.errors import InputError
 from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
@@ -37,6 +50,9 @@ _EXPERTS = (2, 4, 8, 1, 3, 4, 5, 7, 8, 16, 17, 32, 33, 64, 127, 128, 256, 257, 3
 _TOP_K = (1, 2, 2, 3, 4, 5, 6, 7, 8, 10, 16)
 _SLOTS = (0, 0, 1, 1, 2, 2, 3, 4, 6, 8, 31, 32)
 _RANKS = (8, 1, 2, 3, 4, 15, 16, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256)
+_BLOCK_SIZES = (16, 16, 32, 64, 128, 8, 1, 48, 256)
+# What may be changed beside, where a target excludes a case as it is.
+_REPAIRS: tuple[dict[str, Any], ...] = ({"fp8_activations": True}, {"shared_a": True}, {"ranks": (1,)}, {"top_k": 1})
 _RARELY = (False, False, False, False, True)
 _SEEDS = range(2**16)
 
@@ -89,11 +105,23 @@ class Space:
         sharded = split.tp if split.sharded_adapters else 1
         outer = math.lcm(size_step(now["weight_format"], 1), supports.hidden_multiple, sharded)
         for name, step in (("hidden", outer), ("intermediate", inner), ("shared_intermediate", inner)):
-            if name not in self.pins.fields:
+            if name not in self.pins.fields and name not in unused_fields(now["stage"]):
                 now[name] += -now[name] % step
         if split.sharded_adapters and self.pins.rank is None:
             now["ranks"] = tuple(rank + -rank % sharded * (rank == max(now["ranks"])) for rank in now["ranks"])
         return Case(**now)
+
+    def suited(self, case: Case, changes: dict[str, Any]) -> Case:
+        """The same, and if the target excludes that, with one more change that gets round it. It may still refuse."""
+        case = self.aligned(case, changes)
+        if not self.supports.excludes or not self.supports.refusal(case):
+            return case
+        for repair in _REPAIRS:
+            with contextlib.suppress(InputError):
+                mended = case if "ranks" in repair and case.ranks else replace(case, **repair)
+                if not self.supports.refusal(mended) and self.pins.hold_for(mended):
+                    return mended
+        return case
 
     @functools.cached_property
     def smallest(self) -> Case:
@@ -101,14 +129,16 @@ class Space:
         pins, supports, reason = self.pins, self.supports, ""
         start = {"dtype": supports.dtypes[0], "activation": supports.activations[0], "indices": supports.indices[0]}
         start_sizes = {"tokens": min(pins.tokens, default=1), "experts": pins.fields.get("top_k", 1)}
-        adapters = {"ranks": (pins.rank or 1,) * (pins.rank is not None if pins.slots is None else pins.slots)}
+        needs_one = pins.rank is not None or supports.stage == "lora"
+        adapters = {"ranks": (pins.rank or 1,) * (needs_one if pins.slots is None else pins.slots)}
         split = {"split": Split(pins.ep or 1, pins.tp or 1) if pins.splits else None}
         if self.processes and not self.shapes(self.processes):
             raise InputError(f"no split of {self.processes} ranks has the pinned --ep and --tp, and suits the target")
         for weight_format in supports.weight_formats:
-            changes = start | start_sizes | adapters | split | {"weight_format": weight_format} | pins.fields
+            changes = start | {"weight_format": weight_format} | unused_fields(supports.stage)
+            changes |= start_sizes | adapters | split | pins.fields | {"stage": supports.stage}
             try:
-                case = self.aligned(Case(1, 1, 1, 1, 1), changes)
+                case = self.suited(Case(1, 1, 1, 1, 1), changes)
             except InputError as error:
                 reason = reason or str(error)
                 continue
@@ -124,6 +154,8 @@ class Space:
 def _work(case: Case) -> tuple[int, ...]:
     T, H, I, E, k = sum((case.tokens, *case.calls)), case.hidden, case.intermediate, case.experts, case.top_k
     split, rank = case.split or Split(), case.rank
+    if case.stage in ("route", "align"):
+        return T * k * E * (case.slots + 1), E, 1, T * k, 1
     width = k * I + case.shared_intermediate
     groups = min(E * (case.slots + 1), T * k) * split.tp * (1 + case.relations) + case.slots * split.world
     return T * H * width, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width), groups
@@ -158,6 +190,9 @@ class _Draft:
         self._choose("indices", (supports.indices[0], *supports.indices))
         for name in (name for name in OPT_INS if getattr(supports, name)):
             self._choose(name, (False, True) if name == "fp8_activations" else _RARELY)
+        if supports.stage != "layer":
+            for name, options in (("block_size", _BLOCK_SIZES), ("router", ROUTERS), ("projection", PROJECTIONS)):
+                self._choose(name, options)
 
     def _choose_real_size(self) -> bool:
         if self._scale == "huge":
@@ -200,9 +235,11 @@ class _Draft:
                 self._try(split=replace(split, sharded_adapters=True), ranks=self.case.ranks or (self._pins.rank or 1,))
 
     def _choose_sizes(self) -> None:
-        larger = _LARGER if self._scale not in ("tiny", "small") else ()
+        without_matmul = self.case.stage in ("route", "align", "activate", "combine")
+        larger = _LARGER if self._scale not in ("tiny", "small") or without_matmul else ()
         # Widths first go to a size at which errors can be told apart. Then each size in turn has first call.
-        self._try(**{name: 32 for name in ("hidden", "intermediate") if name not in self._pins.fields})
+        for name in (name for name in ("hidden", "intermediate") if name not in self._pins.fields):
+            self._try(**{name: 32})
         steps = [
             lambda: self._choose_size("tokens", (*_TOKENS, *larger, *self._dispatch_tokens())),
             lambda: self._choose_size("hidden", (*_WIDTHS, *larger)),
@@ -248,7 +285,7 @@ class _Draft:
             )
         if not (slots := self.case.slots):
             return
-        if pins.rank is None:
+        if pins.rank is None and self.case.stage != "align":
             tp = self.case.tp  # a rank of that leaves each shard one
             self._choose_size("rank", (*_RANKS, *[tp] * 6 * (tp > 1)), lambda rank: {"ranks": (rank,) * slots})
             if slots > 1 and self._pick("mixed ranks", (False, True)):
@@ -257,7 +294,7 @@ class _Draft:
                 self._try(ranks=[largest if s == where else self._pick(f"rank {s}", others) for s in range(slots)])
         if self._pick("any disabled", _RARELY):
             self._try(disabled=(self._pick("disabled", range(slots)),))
-        self._choose("assignment", ("mixed",) * 5 + ("single",))
+        self._choose("assignment", ("mixed",) * 10 + ("single", "single", "last", "last", "base"))
 
     def _dispatch_tokens(self) -> tuple[int, ...]:
         """Kernels change path where pairs outnumber an eighth of the groups, or fill a block for each expert."""
@@ -297,8 +334,9 @@ class _Draft:
             options.append({"ranks": (supports.max_rank + 1,)})
         if options:
             before, self.case, self._limits = self.case, self._space.smallest, list(_WORK["medium"])
-            self._try(tokens=40, hidden=32, intermediate=32)
-            if not self._try(**self._pick("limit", options), past_limit=True, routing="hot"):
+            for plain in ({"tokens": 40}, {"hidden": 32}, {"intermediate": 32}, {"routing": "hot"}):
+                self._try(**plain)
+            if not self._try(**self._pick("limit", options), past_limit=True):
                 self.case = before
 
     def _choose(self, name: str, options: Sequence[Any]) -> None:
@@ -325,10 +363,10 @@ class _Draft:
         if all(getattr(self.case, name) == value for name, value in changes.items()):
             return True
         try:
-            case = self._space.aligned(self.case, changes)
+            case = self._space.suited(self.case, changes)
         except InputError:
             return False
-        if not self._pins.hold_for(case) or self._supports.refusal(case):
+        if not self._pins.hold_for(case) or self._supports.refusal(case) or case.top_k < changes.get("top_k", 1):
             return False
         if any(work > limit for work, limit in zip(_work(case), self._limits, strict=True)):
             return False

@@ -15,8 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from typer import Argument, Option
 
 from moecheck.cli import options
-from moecheck.cli.display import TABLE_HEAD, console, say, show_finding, show_verdict, table_row
+from moecheck.cli.display import TABLE_HEAD, console, say, show_finding, show_target, show_verdict, table_row
 from moecheck.cli.options import Device, Memory, MinJudged, Out, TargetName, Timeout, pin
+from moecheck.core.case import AdapterFile
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.findings import Findings, investigate
@@ -42,6 +43,12 @@ def check(
     ] = None,
     prompt: Annotated[
         str | None, Option(help="Text whose activations and routing are used.", rich_help_panel=_MODEL)
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, Option(help="A PEFT adapter's folder or hub id. Repeatable.", rich_help_panel=_MODEL)
+    ] = None,
+    lora_a_side: Annotated[
+        str | None, Option(help="input or output, for an adapter whose shapes cannot tell.", rich_help_panel=_MODEL)
     ] = None,
     tokens: options.Tokens = None,
     dtype: options.Dtype = None,
@@ -77,7 +84,8 @@ def check(
         shared_out = worker.info["device_type"] == "cpu" and not model and not memory
         count = workers or (min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS) if shared_out else 1)
         helpers = [new_worker(number=number) for number in range(1, count)]
-        cases = plan(pins, worker.info["device_type"], model, layers, prompt, Supports(**worker.info["supports"]))
+        supports = Supports(**worker.info["supports"])
+        cases = plan(pins, worker.info["device_type"], model, layers, prompt, supports, adapter or (), lora_a_side)
         raise typer.Exit(_run(worker, cases, out, needed, shrink_time, {"command": "check", "seed": seed}, helpers))
 
 
@@ -108,7 +116,7 @@ def _run(
 ) -> int:
     facts = {"target": worker.target, **facts, "started": datetime.now(UTC).isoformat(timespec="seconds")}
     facts |= {"cases": len(cases.cases), "notes": cases.notes}
-    say(f"target  {worker.target}\ndevice  {worker.info['device']}")
+    show_target(worker.target, worker.info)
     for note in cases.notes:
         say(f"values  {note}")
     with contextlib.ExitStack() as stack:
@@ -122,6 +130,7 @@ def _run(
         results, tally = _table(cases, run_in_order(cases.cases, worker, helpers), record), Tally()
         for result in results:
             tally.add(result)
+        _show_adapter_effects(results)
         shortfall = tally.shortfall(min_judged)
         status = 1 if tally.failures else 2 if shortfall else 0
         if record:
@@ -148,6 +157,20 @@ def _table(cases: Plan, arriving: Iterator[Result], record: Record | None) -> li
             )
     say()
     return results
+
+
+def _show_adapter_effects(results: list[Result]) -> None:
+    effects: dict[tuple[int, AdapterFile], list[float]] = {}
+    for result in results:
+        for slot, file in enumerate(result.case.adapters):
+            effects.setdefault((slot, file), []).extend(filter(None, result.adapter_effects[slot : slot + 1]))
+    for (slot, file), sizes in effects.items():
+        if not sizes:
+            size = "no passing case shows an effect of it"
+        else:
+            size = f"it moves its tokens' outputs by {max(sizes):.3g} times the rounding noise allowed"
+            size += ", so only a gross error in applying it would be seen" * (max(sizes) < 1)
+        say(f"slot {slot}  {file.path}, layer {file.layer}: {size}", "" if max(sizes, default=0) >= 1 else "yellow")
 
 
 def _gaps(results: list[Result]) -> list[str]:

@@ -5,6 +5,7 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -41,6 +42,15 @@ def table_row(result: Result) -> Text:
     figures = f"{_figure(result.budget_used):>7}{_figure(result.max_z):>8}{_figure(result.rms_z):>8}"
     sampled = f"  (judged on a sample of {result.sampled_tokens} tokens)" if result.sampled_tokens else ""
     return Text.assemble(status_text(result.status, 13), f"{figures}{result.seconds:>6.1f}s  {result.case}{sampled}")
+
+
+def show_target(name: str, info: dict[str, Any]) -> None:
+    """`info` is what a worker says of itself."""
+    stage = info["supports"].get("stage", "layer")
+    say(f"target  {name}" + f"  (the {stage} stage alone)" * (stage != "layer"))
+    for note in info.get("target_notes", ()):
+        say(f"        {note}")
+    say(f"device  {info['device']}")
 
 
 def show_finding(target: str, finding: Finding, path: Path, shown: Result | None = None) -> None:

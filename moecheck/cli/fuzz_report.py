@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from rich.live import Live
 
-from moecheck.cli.display import console, plain, say, show_finding, show_verdict
+from moecheck.cli.display import console, plain, say, show_finding, show_target, show_verdict
 from moecheck.core.host import format_bytes
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.running import Campaign
@@ -35,7 +35,8 @@ class Progress:
         if agenda and not self._introduced:
             self._introduced = True
             facts, how = campaign.facts, "steered" if campaign.settings.steer else "not steered"
-            say(f"target  {facts['target']}\ndevice  {facts['device']}\nrecord  {campaign.record.folder}")
+            show_target(facts["target"], facts)
+            say(f"record  {campaign.record.folder}")
             say(f"search  seed {facts['seed']}, {how}, {agenda.size} sizes")
             say(f"workers {workers}, with {format_bytes(agenda.limit)} for their cases")
             if campaign.settings.memory and agenda.process_bytes > agenda.budget - agenda.limit:

@@ -1,9 +1,11 @@
 """A case: the few numbers from which a problem's tensors are rebuilt, bit for bit, anywhere."""
 
+import functools
 import hashlib
 import json
+import re
 from collections.abc import Collection
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
 from moecheck.core.errors import InputError
@@ -25,11 +27,28 @@ ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
 UNGATED_ACTIVATIONS = ("silu_no_mul", "gelu_no_mul", "relu2_no_mul")
 ALL_ACTIVATIONS = (*ACTIVATIONS, *UNGATED_ACTIVATIONS)
 ROUTINGS = ("uniform", "skewed", "hot", "sparse")
+ASSIGNMENTS = ("mixed", "single", "last", "base")
+ROUTERS = ("softmax", "softmax-raw", "sigmoid", "sigmoid-grouped")
+PROJECTIONS = ("gate_up", "down")
 TRANSPORTS = ("in-turn", "all-reduce", "all-to-all")
 MAX_CALLS = 16
 MAX_WORLD = 64
 # Parts of the formula, and forms of input, that a target gets only if it says that it takes them.
-OPT_INS = ("fp8_activations", "weight_on_input", "negative_ids", "strided_x")
+OPT_INS = ("fp8_activations", "weight_on_input", "negative_ids", "strided_x", "shared_a", "shared_factors")
+
+_ROUTED = ("experts", "top_k", "routing", "local_experts", "indices", "negative_ids", "past_limit")
+_SLOTS = ("ranks", "disabled", "assignment")
+_MATMUL = (*_ROUTED, "hidden", "intermediate", "dtype", "values", "activation", "projection")
+# Beside tokens and seed, the fields that each built-in stage reads. Its other fields stay at their plainest.
+STAGE_FIELDS = {
+    "route": ("experts", "top_k", "dtype", "values", "router", "relations", "past_limit"),
+    "align": (*_ROUTED, *_SLOTS, "block_size"),
+    "lora": (*_MATMUL, *_SLOTS),
+    "project": (*_MATMUL, "weight_format", "bias", "fp8_activations"),
+    "activate": ("intermediate", "dtype", "values", "activation"),
+    "combine": (*_ROUTED, "hidden", "dtype", "values"),
+}
+_OF_STAGES_ONLY, _OF_LAYERS_ONLY = ("block_size", "router", "projection"), ("split", "calls", "relations")
 
 _RANGES = {
     "tokens": (0, 2**24),
@@ -39,13 +58,16 @@ _RANGES = {
     "top_k": (1, 64),
     "shared_intermediate": (0, 2**17),
     "tp_size": (1, 1024),
+    "block_size": (1, 1024),
     "seed": (0, 2**63 - 1),
 }
 CHOICES: dict[str, Collection[str]] = {
     "dtype": DTYPES,
     "weight_format": WEIGHT_FORMATS,
     "activation": ALL_ACTIVATIONS,
-    "assignment": ("mixed", "single"),
+    "assignment": ASSIGNMENTS,
+    "router": ROUTERS,
+    "projection": PROJECTIONS,
     "routing": ROUTINGS,
     "values": VALUES,
     "indices": INDEX_LAYOUTS,
@@ -64,6 +86,22 @@ class Source:
         _require_int("source.layer", self.layer, 0, 2**16)
         if not isinstance(self.model, str) or not isinstance(self.prompt, str | None):
             raise InputError("source.model and source.prompt must be text")
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    """One layer of a PEFT adapter. `lora_a_side` is the side of fused experts that lora_A is, if shapes cannot tell."""
+
+    path: str
+    layer: int
+    lora_a_side: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_int("an adapter's layer", self.layer, 0, 2**16)
+        if not isinstance(self.path, str):
+            raise InputError("an adapter's path must be text")
+        if self.lora_a_side not in (None, "input", "output"):
+            raise InputError(f"lora_a_side must be input or output; got {self.lora_a_side!r:.60}")
 
 
 @dataclass(frozen=True)
@@ -137,6 +175,13 @@ class Case:
     calls: tuple[int, ...] = ()
     split: Split | None = None
     past_limit: bool = False
+    shared_a: bool = False
+    shared_factors: bool = False
+    adapters: tuple[AdapterFile, ...] = ()
+    stage: str = "layer"
+    block_size: int = 16
+    router: str = "softmax"
+    projection: str = "gate_up"
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -160,6 +205,8 @@ class Case:
         self._freeze_list("calls", *_RANGES["tokens"], distinct=False)
         self._check_sizes_agree()
         self._check_kinds_agree()
+        self._check_adapters()
+        self._check_stage()
         if self.split is not None:
             self._check_split(self.split)
 
@@ -186,6 +233,30 @@ class Case:
         for name in ("intermediate", "shared_intermediate"):
             if (size := getattr(self, name)) % step:
                 raise InputError(f"{self.weight_format}{ranks} needs {name} ({size}) to be a multiple of {step}")
+
+    def _check_adapters(self) -> None:
+        if not isinstance(self.adapters, list | tuple) or not all(isinstance(a, AdapterFile) for a in self.adapters):
+            raise InputError("adapters must be a list of objects with path and layer")
+        object.__setattr__(self, "adapters", tuple(self.adapters))
+        if self.adapters and len(self.adapters) != self.slots:
+            raise InputError(f"ranks must list the rank of each of the {len(self.adapters)} adapters")
+        if self.adapters and (self.shared_factors or self.values in _PLAIN_ONLY_VALUES or not self.gated):
+            raise InputError("adapters from files need gated experts, and cannot be given other values")
+
+    def _check_stage(self) -> None:
+        if not isinstance(self.stage, str) or not re.fullmatch(r"[a-z][\w-]{0,39}", self.stage):
+            raise InputError(f"stage must be a short lower-case name; got {self.stage!r:.60}")
+        for name, plain in unused_fields(self.stage).items():
+            if getattr(self, name) != plain:
+                raise InputError(f"{name} has no meaning for {describe_stage(self.stage)}")
+        if self.stage in STAGE_FIELDS and (self.values == "exact" or self.tokens * self.top_k > _RANGES["tokens"][1]):
+            raise InputError("a stage takes no values 'exact', and at most 2²⁴ for tokens times top_k")
+        if self.stage == "lora" and not self.ranks:
+            raise InputError("the lora stage needs ranks")
+
+    def at_stage(self, stage: str, **changes: Any) -> "Case":
+        """The case with those changes, and with all that `stage` does not read at its plainest."""
+        return replace(self, **(changes | unused_fields(stage)), stage=stage)
 
     def _check_split(self, split: Split) -> None:
         if self.local_experts is not None or self.tp_size > 1 or self.relations or self.calls:
@@ -283,6 +354,11 @@ class Case:
             data["source"] = Source(**_known_fields(Source, data["source"]))
         if isinstance(data.get("split"), dict):
             data["split"] = Split(**_known_fields(Split, data["split"]))
+        if isinstance(data.get("adapters"), list | tuple):
+            data["adapters"] = [
+                AdapterFile(**_known_fields(AdapterFile, each)) if isinstance(each, dict) else each
+                for each in data["adapters"]
+            ]
         return cls(**_known_fields(cls, data))
 
     @classmethod
@@ -290,17 +366,29 @@ class Case:
         return cls.from_dict(parse_json(text, "the case"))
 
     def __str__(self) -> str:
+        unused = unused_fields(self.stage)
+        kinds = {
+            "dtype": DTYPES[self.dtype],
+            "weight_format": self.weight_format + "+act" * self.fp8_activations,
+            "activation": self.activation,
+            "router": self.router,
+            "projection": self.projection,
+            "block_size": f"block={self.block_size}",
+        }
+        letters = {"tokens": "T", "experts": "E", "top_k": "k", "hidden": "H", "intermediate": "I"}
         parts = [
-            f"{DTYPES[self.dtype]} {self.weight_format}{'+act' * self.fp8_activations} {self.activation}"
-            + " bias" * self.bias,
-            f"T={self.tokens} E={self.experts} k={self.top_k} H={self.hidden} I={self.intermediate}",
+            " ".join(text for name, text in kinds.items() if name not in unused) + " bias" * self.bias,
+            " ".join(f"{letter}={getattr(self, name)}" for name, letter in letters.items() if name not in unused),
         ]
+        if self.stage != "layer":
+            parts.insert(0, f"{self.stage}:")
         if self.source:
             parts.insert(0, f"layer {self.source.layer}")
         if self.ranks:
             low, high = min(self.ranks), max(self.ranks)
             off = f" ({len(self.disabled)} off)" if self.disabled else ""
-            parts.append(f"L={self.slots}{off} R={low}" + (f"..{high}" if high > low else ""))
+            ranks = (f" R={low}" + f"..{high}" * (high > low)) * (self.stage != "align")
+            parts.append(f"L={self.slots}{off}{ranks}" + " from files" * bool(self.adapters))
         if self.local_experts is not None:
             first = f" from {self.local_experts[0]}" if self.local_experts else ""
             parts.append(f"{len(self.local_experts)} local{first}")
@@ -312,10 +400,23 @@ class Case:
             parts.append(f"shared={self.shared_intermediate}")
         if self.calls:
             parts.append("then T=" + ",".join(map(str, self.calls)))
-        kinds = (self.routing, self.assignment, self.values, self.indices)
-        parts += [name for name in kinds if name not in ("uniform", "mixed", "unit", "int32")]
+        inputs = (self.routing, self.assignment, self.values, self.indices)
+        parts += [name for name in inputs if name not in ("uniform", "mixed", "unit", "int32")]
         parts += [name.replace("_", " ") for name in (*OPT_INS[1:], "past_limit") if getattr(self, name)]
         return "  ".join(parts + ["+relations"] * self.relations)
+
+
+@functools.cache
+def unused_fields(stage: str) -> dict[str, Any]:
+    """The fields that `stage` does not read, with their plainest values."""
+    plain = {each.name: 1 if each.default is MISSING else each.default for each in fields(Case)}
+    if stage in STAGE_FIELDS:
+        return {name: plain[name] for name in plain if name not in ("tokens", "seed", "stage", *STAGE_FIELDS[stage])}
+    return {name: plain[name] for name in _OF_STAGES_ONLY + _OF_LAYERS_ONLY * (stage != "layer")}
+
+
+def describe_stage(stage: str) -> str:
+    return "the whole layer" if stage == "layer" else f"the {stage} stage"
 
 
 def size_step(weight_format: str, parts: int) -> int:

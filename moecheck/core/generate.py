@@ -4,6 +4,7 @@ Every gain is a power of two, so a smaller case has the larger one's digits and 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -22,25 +23,31 @@ from moecheck.core.problem import Problem, Projection, SharedExpert
 _LOUD_PERIOD, _LOUD_EXPONENT = 16, 3
 _LOUD_ROW = {"gate": 0, "up": 1}
 
+Adapt = Callable[[str, Projection], Projection]  # gives a base projection its adapters, in place of generated ones
 
-def generate(case: Case, device: torch.device | str = "cpu") -> Problem:
+
+def generate(case: Case, device: torch.device | str = "cpu", adapt: Adapt | None = None) -> Problem:
     """The problem that `case` describes, with the same bits on every device."""
-    if case.source is not None:
-        raise InputError("this case takes its weights from a checkpoint: use moecheck.build(case)")
+    if case.source is not None or (case.adapters and adapt is None):
+        raise InputError("this case takes tensors from files: use moecheck.build(case)")
     device = torch.device(device)
     base = _base_projections(case, device, case.owned_experts)
     tokens = inputs(case, device)
     if case.values == "exact":
         base, tokens = exact_probe(case, base, tokens)
-    return assemble(case, base, Activation(case.activation), tokens)
+    return assemble(case, base, Activation(case.activation), tokens, adapt)
 
 
 def assemble(
-    case: Case, base: dict[str, Projection], activation: Activation, tokens: tuple[Tensor, Tensor, Tensor]
+    case: Case,
+    base: dict[str, Projection],
+    activation: Activation,
+    tokens: tuple[Tensor, Tensor, Tensor],
+    adapt: Adapt | None = None,
 ) -> Problem:
     """Put the case's adapters and parallel split on top of base projections and `(x, topk_ids, topk_weights)`."""
     x, topk_ids, topk_weights = tokens
-    adapted = {name: _with_adapters(case, name, q, x.device) for name, q in base.items()}
+    adapted = {name: adapt(name, q) if adapt else _with_adapters(case, name, q, x.device) for name, q in base.items()}
     enabled = [slot not in case.disabled for slot in range(case.slots)]
     whole = Problem(
         *(x, _with_gaps(case, topk_ids), topk_weights, adapted.get("gate"), adapted["up"], adapted["down"], activation),
@@ -50,6 +57,9 @@ def assemble(
         fp8_activations=case.fp8_activations,
         weight_on_input=case.weight_on_input,
         shared=_shared_expert(case, x.device),
+        shared_a=case.shared_a,
+        shared_factors=case.shared_factors,
+        adapter_files=case.adapters,
     )
     return _laid_out(tensor_shard(reshaped(whole, case.values), case.tp_rank, case.tp_size), case)
 
@@ -173,10 +183,15 @@ def _with_adapters(case: Case, name: str, base: Projection, device: torch.device
     gain = -1 + (0 if case.source is None else _weight_exponent(base))
     a = torch.zeros(case.slots, len(experts), R, n, dtype=dtype, device=device)
     b = torch.zeros(case.slots, len(experts), out, R, dtype=dtype, device=device)
+    a_name = "gate" if name == "up" and case.shared_a else name
+    a_experts, b_experts = (
+        (0,) * len(experts) if case.shared_factors and shared else experts
+        for shared in (name != "down", name == "down")
+    )
     for slot, rank in enumerate(case.ranks):
-        a_values, b_values = (Stream(case.seed, f"{name}.{factor}.{slot}", device) for factor in "ab")
-        a[slot, :, :rank] = a_values.bell(experts, rank, n, std=2.0 ** unit_exponent(n), dtype=dtype)
-        b[slot, :, :, :rank] = b_values.bell(experts, out, rank, std=2.0 ** (unit_exponent(rank) + gain), dtype=dtype)
+        a_values, b_values = (Stream(case.seed, f"{factor}.{slot}", device) for factor in (f"{a_name}.a", f"{name}.b"))
+        a[slot, :, :rank] = a_values.bell(a_experts, rank, n, std=2.0 ** unit_exponent(n), dtype=dtype)
+        b[slot, :, :, :rank] = b_values.bell(b_experts, out, rank, std=2.0 ** (unit_exponent(rank) + gain), dtype=dtype)
     return replace(base, lora_a=a, lora_b=b)
 
 
@@ -188,8 +203,11 @@ def _weight_exponent(base: Projection) -> int:
 
 
 def _token_slots(case: Case, device: torch.device) -> Tensor:
-    if not case.ranks or case.assignment == "single":
-        return torch.full((case.tokens,), 0 if case.ranks else -1, dtype=torch.int32, device=device)
+    if not case.ranks or case.assignment in ("single", "base"):
+        slot = 0 if case.ranks and case.assignment == "single" else -1
+        return torch.full((case.tokens,), slot, dtype=torch.int32, device=device)
+    if case.assignment == "last":  # the last slot and the base model in turn, with all other slots idle
+        return torch.where(torch.arange(case.tokens, device=device) % 2 == 0, case.slots - 1, -1).int()
     # The first L + 1 tokens take each slot and then the base model, so that small cases hold every kind.
     token = torch.arange(case.tokens, device=device)
     draws = Stream(case.seed, "token_slot", device).words(case.tokens)

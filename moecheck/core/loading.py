@@ -14,7 +14,25 @@ from moecheck.core.precision import Precision
 from moecheck.core.target import FunctionTarget, PreparedTarget, Supports, Target
 
 ENTRY_POINT_GROUP = "moecheck.targets"
-_BUILT_IN = {"optimized": "moecheck.optimized:TARGET", "torch-loop": "moecheck.targets.torch_loop:TARGET"}
+_BUILT_IN = {
+    "optimized": "moecheck.optimized:TARGET",
+    **{
+        f"optimized-{stage}": f"moecheck.targets.optimized_stages:{stage.upper()}"
+        for stage in ("route", "align", "lora", "activate", "combine")
+    },
+    "torch-loop": "moecheck.targets.torch_loop:TARGET",
+    "transformers": "moecheck.targets.transformers:EAGER",
+    "transformers-grouped": "moecheck.targets.transformers:GROUPED",
+    "triton-kernels": "moecheck.targets.triton_kernels:FUSED",
+    "triton-kernels-unfused": "moecheck.targets.triton_kernels:UNFUSED",
+    "vllm-triton": "moecheck.targets.vllm.triton_experts:TARGET",
+    "vllm-marlin": "moecheck.targets.vllm.marlin:TARGET",
+    "vllm-unfused": "moecheck.targets.vllm.gpt_oss:UNFUSED",
+    "vllm-fused": "moecheck.targets.vllm.gpt_oss:FUSED",
+    "vllm-align": "moecheck.targets.vllm.aligning:BASE",
+    "vllm-lora-align": "moecheck.targets.vllm.aligning:BY_SLOT",
+    "vllm-lora": "moecheck.targets.vllm.lora:TARGET",
+}
 
 
 def registered_targets() -> dict[str, str]:
@@ -36,11 +54,18 @@ def load_target(name: str) -> Target:
         raise InputError(f"the target's file {place} does not exist")
     try:
         module = _import_file(Path(place).expanduser()) if place.endswith(".py") else _import_module(place)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {place} raised {type(error).__name__}: {error}") from error
     if not hasattr(module, attribute):
         raise InputError(f"{place} has nothing called {attribute!r}")
     return as_target(getattr(module, attribute))
+
+
+def require_device(target: Target, name: str, device_type: str) -> None:
+    if device_type not in (devices := getattr(target, "devices", (device_type,))):
+        raise InputError(f"{name} runs on {' or '.join(devices)} only, and the device here is {device_type}")
 
 
 def as_target(thing: Any) -> Target:
@@ -50,7 +75,7 @@ def as_target(thing: Any) -> Target:
             thing = thing()
         except Exception as error:
             raise InputError(f"making a {thing.__name__} raised {type(error).__name__}: {error}") from error
-    declared = {}
+    declared: dict[str, Any] = {}
     for name, kind in (("supports", Supports), ("precision", Precision), ("deterministic", bool)):
         if (value := getattr(thing, name, None)) is not None:
             if not isinstance(value, kind):
@@ -58,6 +83,10 @@ def as_target(thing: Any) -> Target:
             declared[name] = getattr(thing, name)
     if callable(getattr(thing, "memory", None)):
         declared["memory"] = thing.memory
+    declared["stage"] = getattr(thing, "stage", None) or "layer"
+    for name in ("notes", "devices"):
+        if value := getattr(thing, name, None):
+            declared[name] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
     if hasattr(thing, "prepare"):
         return PreparedTarget(thing.prepare, **declared)
     if callable(thing):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK
+from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK, AdapterFile
 from moecheck.core.errors import InputError
 from moecheck.core.formats import FP8, TORCH_DTYPES, decode_mxfp4, fp8_scale_shape, spread_scales
 from moecheck.core.tensors import map_tensors, named_tensors, require_shape
@@ -139,6 +139,10 @@ class Problem:
     weight_on_input: bool = False  # an expert gets `w · x`, and its output is not weighted
     shared: SharedExpert | None = None  # its output is added to each token's
     tp_group: Group | None = None  # given with fully sharded adapters
+    # Two promises that let a target store less. The factors keep their full shapes.
+    shared_a: bool = False  # gate's A equals up's
+    shared_factors: bool = False  # every expert has the same A for gate, the same for up, and the same B for down
+    adapter_files: tuple[AdapterFile, ...] = ()  # where each slot was read from, for a target with its own loader
 
     def __post_init__(self) -> None:
         if self.activation.gated == (self.gate is None):

@@ -1,8 +1,22 @@
 """What a target takes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from moecheck.core.case import ACTIVATIONS, ALL_ACTIVATIONS, DTYPES, INDEX_LAYOUTS, OPT_INS, WEIGHT_FORMATS, Case, Split
+from moecheck.core.case import (
+    ACTIVATIONS,
+    ALL_ACTIVATIONS,
+    DTYPES,
+    INDEX_LAYOUTS,
+    OPT_INS,
+    WEIGHT_FORMATS,
+    Case,
+    Split,
+    describe_stage,
+    unused_fields,
+)
+from moecheck.core.conditions import check_condition, holds
 from moecheck.core.errors import InputError
 
 _LISTS = {"dtypes": DTYPES, "weight_formats": WEIGHT_FORMATS, "activations": ALL_ACTIVATIONS, "indices": INDEX_LAYOUTS}
@@ -31,6 +45,11 @@ class Supports:
     weight_on_input: bool = False
     shared_expert: bool = False
     sharded_adapters: bool = False  # fully sharded under tensor parallelism, with `p.tp_group`
+    shared_a: bool = False  # gate and up may have one A, which `p.shared_a` then says
+    shared_factors: bool = False  # all experts may have one A for gate, one for up, and one B for down
+    # Combinations that it does not take, each under its reason: {"needs top-1": {"weight_on_input": True, ...}}.
+    excludes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    stage: str = "layer"  # set from the target's own `stage`
 
     def __post_init__(self) -> None:
         for name, known in _LISTS.items():
@@ -42,6 +61,12 @@ class Supports:
             value = getattr(self, name)
             if not (value is None and name.startswith("max")) and (type(value) is not int or value < least):
                 raise InputError(f"Supports.{name} must be an integer of at least {least}; got {value!r:.60}")
+        if not isinstance(self.excludes, Mapping):
+            raise InputError("Supports.excludes must map each reason to a condition")
+        for reason, condition in self.excludes.items():
+            if not isinstance(reason, str) or not reason or not isinstance(condition, Mapping) or not condition:
+                raise InputError("Supports.excludes must map each reason to a condition")
+            check_condition(condition, repr(reason), "Supports.excludes")
 
     @classmethod
     def everything(cls) -> "Supports":
@@ -54,25 +79,24 @@ class Supports:
 
     def refusal(self, case: Case) -> str | None:
         """Why the target does not take `case`, or None if it does."""
-        for value, allowed in (
-            (case.dtype, self.dtypes),
-            (case.weight_format, self.weight_formats),
-            (case.activation, self.activations),
-        ):
-            if value not in allowed:
-                return f"{value} is not supported"
-        if case.indices not in self.indices:
+        if case.stage != self.stage:
+            return f"the case is for {describe_stage(case.stage)}, and the target is {describe_stage(self.stage)}"
+        unused = unused_fields(case.stage)
+        for name in ("dtype", "weight_format", "activation"):
+            if name not in unused and getattr(case, name) not in getattr(self, f"{name}s"):
+                return f"{getattr(case, name)} is not supported"
+        if "indices" not in unused and case.indices not in self.indices:
             return f"{case.indices} indices are not supported"
         split = case.split or Split()
         needs = {name: getattr(case, name) for name in ("bias", *OPT_INS)}
         needs |= {"shared_expert": case.shared_intermediate, "sharded_adapters": split.sharded_adapters}
-        needs["expert_map"] = case.has_expert_map
+        needs |= {"expert_map": case.has_expert_map, "shared_a": case.shared_a and not case.adapters}
         for name, needed in needs.items():
             if needed and not getattr(self, name):
                 return f"{name} is not supported"
         for name, size, multiple in (
-            ("H", case.hidden, self.hidden_multiple),
-            ("I", case.intermediate // case.tp, self.intermediate_multiple),
+            ("H", case.hidden * ("hidden" not in unused), self.hidden_multiple),
+            ("I", case.intermediate // case.tp * ("intermediate" not in unused), self.intermediate_multiple),
             ("I", case.shared_intermediate // case.tp, self.intermediate_multiple),
         ):
             if size % multiple:
@@ -84,4 +108,4 @@ class Supports:
         ):
             if limit is not None and size > limit + case.past_limit:
                 return f"the limit on {name} is {limit}"
-        return None
+        return next((reason for reason, condition in self.excludes.items() if holds(condition, case)), None)

@@ -1,15 +1,25 @@
 """The code under test, and what it may say about itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from moecheck.core.case import Case
+from moecheck.core.case import STAGE_FIELDS, Case
+from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
+from moecheck.core.stages import Stage
 from moecheck.core.supports import Supports
+
+_OTHER_NAMES = {
+    "router": "route",
+    "alignment": "align",
+    "matmul": "project",
+    "activation": "activate",
+    "sum": "combine",
+}
 
 
 class Layer(Protocol):
@@ -24,7 +34,7 @@ class Layer(Protocol):
 
 @runtime_checkable
 class Target(Protocol):
-    """It may also have `memory(case)`: the most bytes that it allocates for that case."""
+    """It may also have `memory(case)`, `stage`, `notes` and `devices`, as `PreparedTarget` has."""
 
     @property
     def supports(self) -> Supports: ...
@@ -44,11 +54,17 @@ class Target(Protocol):
 class FunctionTarget:
     """A plain function as a target. It keeps no state, so it is its own layer."""
 
-    function: Callable[[Problem], Tensor]
+    function: Callable[[Any], Any]
     supports: Supports = Supports()
     precision: Precision = Precision()
     deterministic: bool = False
     memory: Callable[[Case], int] | None = None
+    stage: Stage | str = "layer"
+    notes: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ("cpu", "cuda")
+
+    def __post_init__(self) -> None:
+        _name_stage(self)
 
     def prepare(self, p: Problem) -> Layer:
         return self
@@ -64,8 +80,25 @@ class FunctionTarget:
 class PreparedTarget:
     """A target made of a `prepare` function, such as a layer's class."""
 
-    prepare: Callable[[Problem], Layer]
+    prepare: Callable[[Any], Layer]
     supports: Supports = Supports()
     precision: Precision = Precision()
     deterministic: bool = False
-    memory: Callable[[Case], int] | None = None
+    memory: Callable[[Case], int] | None = None  # the most bytes that it allocates for a case
+    stage: Stage | str = "layer"  # what it implements
+    notes: tuple[str, ...] = ()  # shown with its results: which library it calls, and what cannot run here
+    devices: tuple[str, ...] = ("cpu", "cuda")  # on any other it is refused before a case runs
+
+    def __post_init__(self) -> None:
+        _name_stage(self)
+
+
+def _name_stage(target: FunctionTarget | PreparedTarget) -> None:
+    """Put the stage's name among what it supports, where those who draw cases look."""
+    if isinstance(target.stage, Stage):
+        name = target.stage.name
+        if name in ("layer", *STAGE_FIELDS):
+            raise InputError(f"{name!r} is a built-in stage; give yours another name")
+    elif (name := _OTHER_NAMES.get(str(target.stage), target.stage)) not in ("layer", *STAGE_FIELDS):
+        raise InputError(f"a target's stage must be a Stage, or one of {', '.join(STAGE_FIELDS)}; got {name!r:.60}")
+    object.__setattr__(target, "supports", replace(target.supports, stage=name))

@@ -8,6 +8,7 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.errors import InputError
 from moecheck.core.formats import FP8
+from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Problem, Projection
 
 Factors = Tensor | Sequence[Tensor] | None
@@ -57,8 +58,7 @@ def from_vllm(
             return tensor, tensor
         if tensor.shape[dim] % 2:
             raise InputError(f"a tensor of shape {list(tensor.shape)} cannot be split between gate and up")
-        parts = tensor.unflatten(dim, (-1, 2)).unbind(dim + 1) if interleaved else tensor.chunk(2, dim)
-        return [part.contiguous() for part in parts]
+        return [part.contiguous() for part in split_gate_up(tensor, bool(interleaved), dim)]
 
     a, b = _slices(w13_lora_a), _slices(w13_lora_b)
     columns = (halves(w13, 1), halves(_scales(w13, w13_scale), 1), halves(w13_bias, 1))

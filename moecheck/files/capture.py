@@ -53,8 +53,11 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
 def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
     transformers = _transformers()
     options = {}
-    if checkpoint.config.get("quantization_config", {}).get("quant_method") == "mxfp4":
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    settings = checkpoint.config.get("quantization_config")
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if method in ("mxfp4", "fp8"):
+        kind = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
+        options["quantization_config"] = kind(dequantize=True)
     try:
         config = transformers.AutoConfig.from_pretrained(_location(checkpoint), trust_remote_code=False)
         config.num_hidden_layers = layer + 1

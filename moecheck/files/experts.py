@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import MXFP4_BLOCK, Case, Source
+from moecheck.core.case import FP8_BLOCK, MXFP4_BLOCK, Case, Source
 from moecheck.core.errors import InputError
+from moecheck.core.formats import FP8
+from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection
 from moecheck.files.checkpoint import Checkpoint
 
@@ -22,6 +24,7 @@ _FUSED = (
     ("input_linear.weight", "output_linear.weight"),
 )
 _SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_FP8_SCALES = "_scale_inv"  # despite the name, what a weight is multiplied by
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Families whose experts are known to be this layer's formula. Others may look alike and compute something else.
 _FAMILIES = ("deepseek_v3", "gpt_oss", "granitemoe", "kimi_k2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
@@ -55,9 +58,15 @@ class StoredExperts:
         stored = cls(checkpoint, layer, matches[0][1], frozenset(found[3] for found in matches))
         if unread := sorted(stored.names - stored._readable()):
             raise InputError(
-                f"cannot use {stored.prefix}{unread[0]}: experts must be 16- or 32-bit weights, or gpt-oss's MXFP4"
+                f"cannot use {stored.prefix}{unread[0]}: experts must be 16- or 32-bit, MXFP4, or FP8 in blocks"
             )
+        if stored._is_fp8:
+            stored._check_fp8()
         return stored
+
+    def describe(self) -> str:
+        kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in self.names})
+        return f"{len(self.names)} tensors under {self.prefix[:-1]} of {self.checkpoint.model}: {', '.join(kinds)}"
 
     @property
     def activation(self) -> Activation:
@@ -78,7 +87,7 @@ class StoredExperts:
         H, I = (columns, rows) if self._is_gpt_oss and not self._is_mxfp4 else (rows, columns)
         return Case(
             *(tokens, H, I, E, self._setting("num_experts_per_tok")),
-            weight_format="mxfp4" if self._is_mxfp4 else "plain",
+            weight_format="mxfp4" if self._is_mxfp4 else "fp8-block" if self._is_fp8 else "plain",
             activation=self.activation.name,
             bias="experts.down_proj_bias" in self.names,
             source=Source(self.checkpoint.model, self.layer, prompt),
@@ -91,20 +100,28 @@ class StoredExperts:
         def place(tensor: Tensor | None) -> Any:
             if tensor is None:
                 return None
-            if tensor.dtype not in (*_WEIGHT_DTYPES, torch.uint8):
+            if tensor.dtype not in (*_WEIGHT_DTYPES, torch.uint8, *[FP8] * self._is_fp8):
                 raise InputError(f"the experts of {self.prefix} are {tensor.dtype}, which cannot be read")
-            return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+            return tensor.to(device, dtype if tensor.dtype in _WEIGHT_DTYPES else tensor.dtype).contiguous()
+
+        def projection(weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Projection:
+            if self._is_fp8 and scales is not None:
+                return Projection(place(weight), scales.to(device, torch.float32).contiguous(), place(bias))
+            return Projection(place(weight), place(scales), place(bias))
 
         if not self._fused:
-            stacks = (self._stack(name, experts) for name in self._separate)
-            return {name: Projection(place(w)) for name, w in zip(("gate", "up", "down"), stacks, strict=True)}
+            return {
+                name: projection(
+                    self._stack(f"{stored}.weight", experts),
+                    self._stack(f"{stored}.weight{_FP8_SCALES}", experts) if self._is_fp8 else None,
+                    None,
+                )
+                for name, stored in zip(("gate", "up", "down"), self._separate, strict=True)
+            }
         gate_up, down = (self._read_fused(name, experts) for name in self._fused)
-        I = gate_up[0].shape[1] // 2
-        gate, up = (slice(0, None, 2), slice(1, None, 2)) if self._is_gpt_oss else (slice(I), slice(I, None))
-        return {
-            name: Projection(*(place(None if part is None else part[:, rows]) for part in parts))
-            for name, parts, rows in (("gate", gate_up, gate), ("up", gate_up, up), ("down", down, slice(None)))
-        }
+        halves = [(None, None) if part is None else split_gate_up(part, self._is_gpt_oss) for part in gate_up]
+        gate, up = zip(*halves, strict=True)
+        return {"gate": projection(*gate), "up": projection(*up), "down": projection(*down)}
 
     def _read_fused(self, name: str, experts: Sequence[int]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Weight [E, out, stored inputs], scales and bias."""
@@ -113,10 +130,19 @@ class StoredExperts:
         bias = self.checkpoint.read(f"{self.prefix}{stem}_bias", experts) if f"{stem}_bias" in self.names else None
         if self._is_mxfp4:
             return weight.flatten(2), self.checkpoint.read(f"{self.prefix}{stem}_scales", experts), bias
-        return weight.mT if self._is_gpt_oss else weight, None, bias
+        scales = self.checkpoint.read(self.prefix + name + _FP8_SCALES, experts) if self._is_fp8 else None
+        return weight.mT if self._is_gpt_oss else weight, scales, bias
+
+    def _check_fp8(self) -> None:
+        settings = self.checkpoint.config.get("quantization_config")
+        block = settings.get("weight_block_size") if isinstance(settings, dict) else None
+        if block not in (None, [FP8_BLOCK, FP8_BLOCK]) or self._is_gpt_oss:
+            raise InputError(f"FP8 experts must have blocks of {FP8_BLOCK}×{FP8_BLOCK}; got {block!r:.60}")
+        if self._fused and self.case(0).intermediate % FP8_BLOCK:
+            raise InputError(f"a block of scales in {self.prefix}{self._fused[0]} covers both gate and up")
 
     def _stack(self, name: str, experts: Sequence[int]) -> Tensor:
-        weights = [self.checkpoint.read(f"{self.prefix}experts.{e}.{name}.weight") for e in experts or (0,)]
+        weights = [self.checkpoint.read(f"{self.prefix}experts.{e}.{name}") for e in experts or (0,)]
         if len({weight.shape for weight in weights}) > 1:
             raise InputError(f"the experts of {self.prefix} differ in the shape of {name}")
         return torch.stack(weights)[: len(experts)]
@@ -124,11 +150,10 @@ class StoredExperts:
     def _readable(self) -> set[str]:
         if fused := self._fused:
             stems = [name.removesuffix("_blocks") for name in fused]
-            extras = ("_bias", "_scales") if self._is_mxfp4 else ("_bias",)
+            extras = ("_bias", "_scales") if self._is_mxfp4 else ("_bias", _FP8_SCALES)
             return {*fused, *(stem + extra for stem in stems for extra in extras)}
-        return {
-            name for name in self.names if re.fullmatch(rf"experts\.\d+\.({'|'.join(self._separate)})\.weight", name)
-        }
+        pattern = rf"experts\.\d+\.({'|'.join(self._separate)})\.weight({_FP8_SCALES})?"
+        return {name for name in self.names if re.fullmatch(pattern, name)}
 
     def _setting(self, name: str, default: float | None = None) -> Any:
         value = self.checkpoint.config.get(name, default)
@@ -147,6 +172,10 @@ class StoredExperts:
     @property
     def _is_mxfp4(self) -> bool:
         return self._fused == _FUSED[0]
+
+    @property
+    def _is_fp8(self) -> bool:
+        return any(name.endswith(_FP8_SCALES) for name in self.names)
 
     @property
     def _is_gpt_oss(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 from moecheck.core.case import Case
 from moecheck.core.errors import Unsupported
 from moecheck.core.graphs import capture, waits_for_device
+from moecheck.core.problem import Problem
 from moecheck.core.target import Target
 from moecheck.files.building import build
 from moecheck.fuzz.calling import out_of_memory
@@ -32,7 +33,7 @@ def measure(
         try:
             if refusal := target.supports.refusal(case):
                 raise Unsupported(refusal)
-            entries[name] = _measure_one(target, expect(p, target.precision))
+            entries[name] = _measure_one(target, p.map(torch.clone), expect(p, target.precision))
         except Unsupported as error:
             entries[name] = Entry("skip", str(error))
         except Exception as error:
@@ -41,8 +42,7 @@ def measure(
     return entries, ceilings.floor(p)
 
 
-def _measure_one(target: Target, expectation: Expectation) -> Entry:
-    p = expectation.problem.map(torch.clone)
+def _measure_one(target: Target, p: Problem, expectation: Expectation) -> Entry:
     layer = target.prepare(p)
     outputs = [layer(p)]
 

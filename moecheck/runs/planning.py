@@ -1,16 +1,17 @@
 """From the options of `moecheck check` to its cases."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moecheck.core.case import FP8_FORMATS, MAX_SLOTS, Case, Split, size_step
+from moecheck.core.case import FP8_FORMATS, MAX_SLOTS, STAGE_FIELDS, AdapterFile, Case, Split, size_step, unused_fields
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.presets import find_preset
 from moecheck.core.supports import Supports
 from moecheck.fuzz.search.space import Space
-from moecheck.runs.standard import STANDARD_CASES
+from moecheck.runs.standard import at_stage, standard_cases
 
 _MODEL_TOKENS = {"cpu": (1, 4), "cuda": (1, 16, 1024)}
 _MODEL_RANKS = (16,) * 6
@@ -29,24 +30,47 @@ def plan(
     layers: tuple[int, ...] = (),
     prompt: str | None = None,
     supports: Supports | None = None,
+    adapters: Sequence[str] = (),
+    lora_a_side: str | None = None,
 ) -> Plan:
     """The standard cases are moved to the nearest that `supports` takes, as far as the pins let them."""
-    preset = find_preset(model) if model else None
-    if (layers or prompt is not None) and (preset or not model):
+    preset, stage = find_preset(model) if model else None, supports.stage if supports else "layer"
+    if (prompt is not None or (layers and not adapters)) and (preset or not model):
         raise InputError("--layer and --prompt need --model with a checkpoint: a folder or a hub id")
+    if adapters and (not model or pins.slots is not None or pins.rank is not None):
+        raise InputError("--adapter needs --model, and sets the slots and ranks itself")
+    if stage in STAGE_FIELDS and (adapters or (model and not preset)):
+        raise InputError(f"the {stage} stage is judged on generated values: --model can only be a preset")
     tokens = pins.tokens or _MODEL_TOKENS[device_type]
     if not model:
-        base = Plan(tuple(_fitted(case, pins) for case in STANDARD_CASES))
+        base = Plan(tuple(_fitted(case, pins) for case in standard_cases(stage)))
     elif preset:
         note = f"{model} at full size, with generated values"
         note += f"; left out: {preset.left_out}" if preset.left_out else ""
         base = Plan(tuple(preset.case(T, ranks=_MODEL_RANKS) for T in tokens), (note,))
     else:
-        base = _from_checkpoint(model, layers, prompt, tokens if pins.tokens or prompt is None else ())
-    cases = dict.fromkeys(each for case in base.cases for each in _pinned(case, pins))
-    if supports and not model:
-        cases = dict.fromkeys(_within(case, supports, pins) for case in cases)
+        base = _from_checkpoint(model, layers, prompt, tokens if pins.tokens or prompt is None else (), adapters)
+    if adapters:
+        base = _with_files(base, adapters, layers, lora_a_side, more_tokens=not pins.tokens and prompt is None)
+    cases = dict.fromkeys(each for case in base.cases for each in _pinned(case, pins, stage))
+    if supports:
+        cases = dict.fromkeys((_on_model if model else _within)(case, supports, pins) for case in cases)
     return replace(base, cases=tuple(cases))
+
+
+def _on_model(case: Case, supports: Supports, pins: Pins) -> Case:
+    """Only generated adapters, and how FP8 activations are treated, are ours to change."""
+    options: list[dict[str, Any]] = [{}, {"fp8_activations": case.weight_format in FP8_FORMATS}]
+    if not case.adapters and pins.slots is None:
+        options.append({"ranks": case.ranks[: supports.max_slots]})
+    if not case.adapters and case.stage == "layer":
+        options.append({"shared_a": supports.shared_a})
+    for count in range(1, len(options) + 1):
+        with contextlib.suppress(InputError):
+            moved = replace(case, **{name: value for each in options[:count] for name, value in each.items()})
+            if not supports.refusal(moved):
+                return moved
+    return case
 
 
 def _within(case: Case, supports: Supports, pins: Pins) -> Case:
@@ -64,16 +88,25 @@ def _within(case: Case, supports: Supports, pins: Pins) -> Case:
     ranks = tuple(min(rank, supports.max_rank or rank) for rank in case.ranks[: supports.max_slots])
     changes |= {"experts": experts, "top_k": min(case.top_k, experts), "ranks": ranks}
     changes["disabled"] = tuple(slot for slot in case.disabled if slot < len(ranks))
+    if case.split and not ranks:
+        changes["split"] = replace(case.split, sharded_adapters=False)
     changes["local_experts"] = case.local_experts and tuple(e for e in case.local_experts if e < experts)
-    try:
-        moved = Space(supports, pins).aligned(case, changes)
-    except InputError:
-        return case
-    return moved if pins.hold_for(moved) and not supports.refusal(moved) else case
+    for more in ({}, {"bias": False}, {"dtype": supports.dtypes[0]}, {"local_experts": None}):
+        with contextlib.suppress(InputError):
+            wanted = {name: value for name, value in (changes | more).items() if name not in unused_fields(case.stage)}
+            moved = Space(supports, pins).suited(case, wanted)
+            if pins.hold_for(moved) and not supports.refusal(moved):
+                return moved
+        if not supports.excludes:
+            break
+    return case
 
 
-def _from_checkpoint(model: str, layers: tuple[int, ...], prompt: str | None, tokens: tuple[int, ...]) -> Plan:
+def _from_checkpoint(
+    model: str, layers: tuple[int, ...], prompt: str | None, tokens: tuple[int, ...], adapters: Sequence[str]
+) -> Plan:
     # These import torch, which the command otherwise leaves to its worker.
+    from moecheck.files.adapters import first_common_layer
     from moecheck.files.capture import tokenize
     from moecheck.files.checkpoint import Checkpoint
     from moecheck.files.experts import StoredExperts, moe_layers
@@ -84,11 +117,29 @@ def _from_checkpoint(model: str, layers: tuple[int, ...], prompt: str | None, to
         if max(tokens, default=0) > length:
             raise InputError(f"the prompt has {length} tokens, fewer than the {max(tokens)} asked for")
         tokens = tokens or (length,)
-    stored = [StoredExperts.find(checkpoint, layer) for layer in layers or moe_layers(checkpoint)[:1]]
-    notes = [f"{len(each.names)} expert tensors under {each.prefix[:-1]} of {model}" for each in stored]
+    layers = layers or (first_common_layer(adapters) if adapters else moe_layers(checkpoint)[0],)
+    stored = [StoredExperts.find(checkpoint, layer) for layer in layers]
+    notes = [each.describe() for each in stored]
     inputs = "generated inputs" if prompt is None else "activations and routing captured from the prompt"
-    notes.append(f"{inputs}; generated adapters; routed experts only")
+    notes.append(f"{inputs}{'; generated adapters' * (not adapters)}; routed experts only")
     return Plan(tuple(each.case(T, prompt, ranks=_MODEL_RANKS) for each in stored for T in tokens), tuple(notes))
+
+
+def _with_files(base: Plan, paths: Sequence[str], layers: tuple[int, ...], side: str | None, more_tokens: bool) -> Plan:
+    """With `more_tokens`, the largest batch is raised to one that holds every adapter and a base token."""
+    from moecheck.files.adapters import StoredAdapter, first_common_layer
+
+    if len(paths) > MAX_SLOTS:
+        raise InputError(f"--adapter is given {len(paths)} times; the limit is {MAX_SLOTS}")
+    cases, notes, most = [], dict.fromkeys(base.notes), max(case.tokens for case in base.cases)
+    for case in base.cases:
+        for layer in (case.source.layer,) if case.source else layers or (first_common_layer(paths),):
+            stored = [StoredAdapter(AdapterFile(path, layer, side), case) for path in paths]
+            notes |= dict.fromkeys(f"slot {slot}: {each.describe()}" for slot, each in enumerate(stored))
+            files = {"ranks": tuple(each.rank for each in stored), "adapters": tuple(each.file for each in stored)}
+            tokens = max(most, len(paths) + 1) if more_tokens and case.tokens == most else case.tokens
+            cases.append(replace(case, **files, tokens=tokens, shared_a=all(each.shares_a for each in stored)))  # type: ignore[arg-type]
+    return Plan(tuple(cases), tuple(notes))
 
 
 def _fitted(case: Case, pins: Pins) -> Case:
@@ -122,7 +173,7 @@ def _fitted(case: Case, pins: Pins) -> Case:
     return replace(case, **values, local_experts=local, tp_size=tp, tp_rank=min(case.tp_rank, tp - 1))
 
 
-def _pinned(case: Case, pins: Pins) -> Iterator[Case]:
+def _pinned(case: Case, pins: Pins, stage: str) -> Iterator[Case]:
     ranks = case.ranks
     if pins.slots is not None:
         ranks = ((ranks or _MODEL_RANKS) * MAX_SLOTS)[: pins.slots]
@@ -134,4 +185,7 @@ def _pinned(case: Case, pins: Pins) -> Iterator[Case]:
     if pins.splits:
         case = replace(case, split=Split(pins.ep or 1, pins.tp or 1), relations=False, calls=())
     for tokens in pins.tokens or (case.tokens,):
-        yield replace(case, tokens=tokens)
+        for each in at_stage(replace(case, tokens=tokens), stage):
+            if stage != "layer" and not replace(pins, tokens=()).hold_for(each):
+                raise InputError(f"an option pins something that the {stage} stage does not have")
+            yield each

@@ -1,6 +1,6 @@
 """The cases of `moecheck check`: small enough for the interpreter, and each there for a reason."""
 
-from moecheck.core.case import Case, Split
+from moecheck.core.case import PROJECTIONS, ROUTERS, STAGE_FIELDS, Case, Split
 
 # Positional fields: tokens, hidden, intermediate, experts, top_k.
 STANDARD_CASES = (
@@ -53,6 +53,31 @@ STANDARD_CASES = (
     # All the ranks of a round-robin placement, and their sum; more calls on one layer, as long and longer.
     Case(6, 64, 32, 4, 2, ranks=(4,), split=Split(ep=2, owners=(0, 1, 0, 1))),
     Case(3, 64, 32, 4, 2, ranks=(4,), calls=(3, 9)),
+    # Factors that gate and up share, or all experts; a batch for which no adapter is needed.
+    Case(7, 64, 32, 4, 2, ranks=(4, 8), shared_a=True, shared_factors=True),
+    Case(3, 32, 32, 8, 1, ranks=(4, 4, 4), assignment="base"),
     # No tokens.
     Case(0, 64, 64, 4, 2, ranks=(8,)),
 )
+# Routing and alignment are cheap, so they also get the batches and expert counts at which kernels change path.
+_LARGE_ROUTINGS = (
+    Case(1031, 1, 1, 128, 4, ranks=(1,) * 6, disabled=(2,)),
+    Case(70, 1, 1, 512, 6, ranks=(1, 1), routing="sparse", assignment="last"),
+    Case(257, 1, 1, 64, 8, routing="hot", values="constant"),
+)
+
+
+def standard_cases(stage: str) -> tuple[Case, ...]:
+    """Cases of the whole layer, from which `at_stage` makes those of a stage."""
+    return STANDARD_CASES + _LARGE_ROUTINGS * (stage in ("route", "align"))
+
+
+def at_stage(case: Case, stage: str) -> list[Case]:
+    """What a case of the whole layer becomes. A stage's own settings go round with the number of tokens."""
+    if stage == "layer":
+        return [case]
+    if case.values == "exact" or (stage == "lora" and not case.ranks):
+        return []
+    router, block_size = ROUTERS[case.tokens % len(ROUTERS)], (16, 64, 32, 128, 8)[case.tokens % 5]
+    projections = PROJECTIONS if "projection" in STAGE_FIELDS.get(stage, ()) else PROJECTIONS[:1]
+    return [case.at_stage(stage, router=router, block_size=block_size, projection=name) for name in projections]

@@ -1,0 +1,68 @@
+"""Conditions on a case, as ledgers and a target's exclusions state them, such as `{"tokens": {"min": 17}}`."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from moecheck.core.case import CHOICES, OPT_INS, Case, Split
+from moecheck.core.errors import InputError
+
+_SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "block_size")
+_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank")
+_FLAGS = ("bias", "relations", *OPT_INS, "expert_map", "empty_rank", "sharded_adapters")
+_BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
+
+
+def holds(condition: Mapping[str, Any], case: Case) -> bool:
+    return all(_meets(_fact(case, name), wanted) for name, wanted in condition.items())
+
+
+def check_condition(condition: Mapping[str, Any], name: str, owner: str) -> None:
+    """Raise unless it is well formed. It goes by `name` in `owner`."""
+    only_known(condition, (*_NUMBERS, *CHOICES, *_FLAGS), f"{name} of {owner}")
+    for fact, wanted in condition.items():
+        _check_one(fact, wanted, f"{name}.{fact} of {owner}")
+
+
+def _fact(case: Case, name: str) -> Any:
+    split = case.split or Split()
+    if name in ("ep", "sharded_adapters"):
+        return getattr(split, name)
+    if name == "empty_rank":
+        return case.local_experts == () or len(set(split.owners) or range(case.experts)) < split.ep
+    if name == "local_rank":
+        return case.rank // (split.tp if split.sharded_adapters else 1)
+    return getattr(case, "has_expert_map" if name == "expert_map" else name)
+
+
+def _meets(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, dict):
+        in_range = wanted.get("min", value) <= value <= wanted.get("max", value)
+        has_tail = "not_multiple_of" not in wanted or value % wanted["not_multiple_of"] != 0
+        return in_range and has_tail and value % wanted.get("multiple_of", 1) == 0
+    return value in wanted if isinstance(wanted, list | tuple) else value == wanted
+
+
+def _check_one(name: str, wanted: Any, where: str) -> None:
+    values = wanted if isinstance(wanted, list | tuple) else [wanted]
+    if name in _NUMBERS and isinstance(wanted, dict):
+        only_known(wanted, _BOUNDS, where)
+        values = list(wanted.values())
+    if name in _NUMBERS:
+        valid, expected = all(type(v) is int and 0 <= v <= 2**24 for v in values), "whole numbers up to 2²⁴"
+    elif name in _FLAGS:
+        valid, expected = all(isinstance(v, bool) for v in values), "true or false"
+    else:
+        valid, expected = all(isinstance(v, str) and v in CHOICES[name] for v in values), ", ".join(CHOICES[name])
+    if not values or not valid:
+        raise InputError(f"{where} takes {expected}; got {wanted!r:.60}")
+    if isinstance(wanted, dict):
+        if wanted.get("min", 0) > wanted.get("max", 2**24) or 0 in (wanted.get(key) for key in _BOUNDS[2:]):
+            raise InputError(f"{where} can never be met: {wanted}")
+
+
+def only_known(table: Mapping[str, Any], keys: tuple[str, ...], where: str) -> None:
+    for key in (key for key in table if key not in keys):
+        close = difflib.get_close_matches(str(key)[:100], keys, 1)
+        hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(keys)}"
+        raise InputError(f"{where} has an unknown field {key!r:.60}; {hint}")

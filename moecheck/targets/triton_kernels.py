@@ -1,0 +1,34 @@
+"""Triton's triton_kernels: its fused layer, and the unfused one with our adapter kernels."""
+
+from dataclasses import replace
+
+from moecheck.core.case import ALL_ACTIVATIONS, INDEX_LAYOUTS
+from moecheck.core.precision import Precision
+from moecheck.core.supports import Supports
+from moecheck.core.target import PreparedTarget
+from moecheck.optimized import MAX_EXPERTS, ogs
+from moecheck.optimized.ogs import library
+
+_NOTES = library.load()
+_SUPPORTS = Supports(
+    dtypes=("bfloat16", "float16"),
+    indices=INDEX_LAYOUTS,
+    negative_ids=True,
+    strided_x=True,
+    excludes={"MXFP4 is decoded to bfloat16 only": {"weight_format": "mxfp4", "dtype": "float16"}},
+)
+
+FUSED = PreparedTarget(
+    ogs.FusedLayer,
+    replace(_SUPPORTS, max_slots=0),
+    Precision(rounds={"hidden", "weighted"}),
+    notes=_NOTES,
+    devices=("cuda",),
+)
+UNFUSED = PreparedTarget(
+    ogs.UnfusedLayer,
+    replace(_SUPPORTS, activations=ALL_ACTIVATIONS, max_experts=MAX_EXPERTS, sharded_adapters=True),
+    Precision(rounds={"product", "bias", "shrink", "gate_up", "hidden", "down"}),
+    notes=_NOTES,
+    devices=("cuda",),
+)

@@ -1,0 +1,146 @@
+"""Any of vLLM's modular experts classes as a target."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.case import ALL_ACTIVATIONS, FP8_FORMATS, UNGATED_ACTIVATIONS
+from moecheck.core.errors import InputError, Unsupported
+from moecheck.core.layouts import grown, padded
+from moecheck.core.precision import Precision
+from moecheck.core.problem import Problem
+from moecheck.core.supports import Supports
+from moecheck.core.target import PreparedTarget
+from moecheck.targets.vllm import library
+from moecheck.targets.vllm.adapters import Adapters, is_recent
+from moecheck.targets.vllm.library import MOE, call_with_known, find
+from moecheck.targets.vllm.weights import WEIGHTS, Weights, is_interleaved
+
+MAX_EXPERTS = 992  # the alignment pads them to a multiple of 32, which must stay under 1,024
+_WORKSPACE = "v1.worker.workspace"
+_EVERYWHERE: dict[str, Mapping[str, Any]] = {
+    "vLLM gives every rank an expert": {"empty_rank": True},
+    "vLLM puts the router weight on the input only for top-1": {"weight_on_input": True, "top_k": {"min": 2}},
+    "vLLM does not shard adapters fully under expert parallelism": {"sharded_adapters": True, "expert_map": True},
+}
+_BEFORE_0_35: dict[str, Mapping[str, Any]] = {
+    "this vLLM refuses adapters under expert parallelism": {"expert_map": True, "slots": {"min": 1}},
+    "this vLLM needs one A for gpt-oss's gate and up": {
+        "activation": "swiglu_oai",
+        "slots": {"min": 1},
+        "shared_a": False,
+    },
+}
+_OF_WEIGHTS: dict[str, dict[str, Any]] = {
+    "dense": {
+        "weight_formats": ("plain", *FP8_FORMATS),
+        "fp8_activations": True,
+        "excludes": {
+            "FP8 weights go with FP8 activations": {"weight_format": FP8_FORMATS, "fp8_activations": False},
+            "FP8 goes with bfloat16": {"weight_format": FP8_FORMATS, "dtype": ("float16", "float32")},
+            "interleaved rows share no block of scales": {"weight_format": "fp8-block", "activation": "swiglu_oai"},
+        },
+    },
+    "marlin": {
+        "weight_formats": ("mxfp4",),
+        "dtypes": ("bfloat16",),
+        "excludes": {"MXFP4 is packed for gated experts only": {"activation": UNGATED_ACTIVATIONS}},
+    },
+    "triton_kernels": {"weight_formats": ("mxfp4",), "dtypes": ("bfloat16",)},
+}
+
+
+def vllm_target(
+    experts: type, weights: str | Weights = "dense", precision: Precision | None = None, **supports: Any
+) -> PreparedTarget:
+    """`weights` is `dense`, `marlin`, `triton_kernels` or your own. `supports` overrides fields of `Supports`.
+
+    Activations and adapters are declared as the class itself reports them.
+    """
+    library.start()
+    if not isinstance(weights, Weights) and weights not in WEIGHTS:
+        raise InputError(f"weights must be a Weights, or one of {', '.join(WEIGHTS)}; got {weights!r:.60}")
+    kind: Any = experts
+    recent, of_weights = is_recent(), _OF_WEIGHTS.get(str(weights), {})
+    declared = Supports(
+        activations=tuple(name for name in ALL_ACTIVATIONS if kind._supports_activation(_activation(name))),
+        max_experts=MAX_EXPERTS,
+        max_slots=None if hasattr(experts, "set_lora_context") else 0,
+        indices=("int32", "int64"),
+        weight_on_input=True,
+        sharded_adapters=True,
+        shared_a=True,
+        shared_factors=recent,
+    )
+    excludes = _EVERYWHERE | ({} if recent else _BEFORE_0_35) | of_weights.get("excludes", {})
+    changes = of_weights | supports | {"excludes": excludes | dict(supports.get("excludes", {}))}
+    layer = functools.partial(_Layer, experts, weights if isinstance(weights, Weights) else WEIGHTS[weights])
+    return PreparedTarget(
+        layer, replace(declared, **changes), precision or Precision(tf32=True), notes=library.notes(), devices=("cuda",)
+    )
+
+
+def _activation(name: str) -> Any:
+    return find("MoEActivation", f"{MOE}.activation")(name.replace("swiglu_oai", "swigluoai"))
+
+
+class _Layer:
+    @library.translating()
+    def __init__(self, experts_class: type, weights: Weights, p: Problem) -> None:
+        if p.activation != Activation(p.activation.name):
+            raise Unsupported("vLLM's gpt-oss activation has a fixed alpha and limit")
+        self._multiples, self._activation = weights.multiples(p), _activation(p.activation.name)
+        p = padded(p, *self._multiples)
+        self._hidden = p.hidden
+        self._w13, self._w2, quant_config = weights.pack(p)
+        experts = experts_class(self._moe_config(p), quant_config)
+        self._adapters = Adapters(p, is_interleaved(p)) if p.slots and p.rank else None
+        if self._adapters:
+            experts.set_lora_context(self._adapters.context)
+        around = find("MoEPrepareAndFinalizeNoDPEPModular", f"{MOE}.prepare_finalize.no_dp_ep")()
+        self._kernel = find("FusedMoEKernel", f"{MOE}.modular_kernel")(around, experts)
+        # Each layer has a workspace of its own, as each rank would.
+        self._workspace = find("WorkspaceManager", _WORKSPACE)(p.x.device)
+        self._workspaces = find("init_workspace_manager", _WORKSPACE).__globals__
+
+    def set_adapters(self, p: Problem) -> None:
+        if self._adapters:
+            self._adapters.load(padded(p, *self._multiples))
+
+    @library.translating()
+    def __call__(self, p: Problem) -> Tensor:
+        self._workspaces["_manager"] = self._workspace
+        if self._adapters:
+            self._adapters.before_call(p)
+        output = self._kernel.apply(
+            *(grown(p.x, self._hidden), self._w13, self._w2, p.topk_weights, p.topk_ids),
+            activation=self._activation,
+            global_num_experts=p.experts,
+            expert_map=p.expert_map,
+            apply_router_weight_on_input=p.weight_on_input,
+        )
+        return output[:, : p.hidden]
+
+    def _moe_config(self, p: Problem) -> Any:
+        return call_with_known(
+            find("FusedMoEConfig", f"{MOE}.config"),
+            num_experts=p.experts,
+            num_logical_experts=p.experts,
+            num_local_experts=p.local_experts,
+            experts_per_token=p.top_k,
+            hidden_dim=p.hidden,
+            intermediate_size=p.intermediate,
+            intermediate_size_per_partition=p.intermediate,
+            activation=self._activation,
+            is_act_and_mul=p.activation.gated,
+            device=p.x.device,
+            routing_method=find("RoutingMethodType", f"{MOE}.config").Renormalize,
+            moe_parallel_config=find("FusedMoEParallelConfig", f"{MOE}.config").make_no_parallel(),
+            in_dtype=p.x.dtype,
+            has_bias=p.up.bias is not None,
+            is_lora_enabled=bool(p.slots),
+        )

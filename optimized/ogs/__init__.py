@@ -1,0 +1,5 @@
+"""A second back end: the base matmuls are `matmul_ogs` of Triton's own triton_kernels, and the adapters are ours."""
+
+from moecheck.optimized.ogs.layer import FusedLayer, UnfusedLayer
+
+__all__ = ["FusedLayer", "UnfusedLayer"]

@@ -1,0 +1,94 @@
+"""Weights and routing as `matmul_ogs` takes them, in the interfaces of Triton 3.5 and 3.6."""
+
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.problem import Problem, Projection
+from moecheck.optimized.kernels.activate import activate
+from moecheck.optimized.ogs import library
+
+
+def part(name: str) -> Any:
+    library.load()
+    return importlib.import_module(f"{library.NAME}.{name}")
+
+
+class Operand(NamedTuple):
+    weight: Any  # [E, in, out]
+    bias: Tensor | None  # float32
+    precision: Any  # which holds MXFP4's scales
+
+    @classmethod
+    def of(cls, q: Projection) -> "Operand":
+        bias, config = None if q.bias is None else q.bias.float(), part("matmul_ogs").PrecisionConfig
+        if q.scales is None:
+            return cls(q.weight.mT, bias, config())
+        tensors, layouts = part("tensor"), part("tensor_details.layout")
+        layout, options = layouts.make_default_matmul_mxfp4_w_layout(mx_axis=1)
+        weight = tensors.convert_layout(tensors.wrap_torch_tensor(q.weight.mT, dtype=tensors.FP4), layout, **options)
+        layout, options = layouts.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+        scales = tensors.convert_layout(tensors.wrap_torch_tensor(q.scales.mT), layout, **options)
+        return cls(weight, bias, config(weight_scale=scales))
+
+
+class Routing(NamedTuple):
+    """Pairs sorted by local expert, those with none last."""
+
+    pairs: Tensor  # [T·k]: the pair in each sorted row, or −1
+    rows: Tensor  # [T·k]: the sorted row of each pair, or −1
+    weights: Tensor  # [T·k], sorted
+    counts: Tensor  # [E_local]
+    blocks: Any
+
+    @classmethod
+    def of(cls, p: Problem) -> "Routing":
+        E, ids = p.local_experts, p.topk_ids.flatten().long()
+        local = ids if p.expert_map is None else torch.where(ids >= 0, p.expert_map[ids], -1).long()
+        experts, order = torch.where(local >= 0, local, E).sort(stable=True)
+        rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        counts = torch.searchsorted(experts, torch.arange(E + 1, device=order.device), out_int32=True).diff()
+        if hasattr(part("tensor"), "make_ragged_tensor_metadata"):
+            blocks = part("tensor").make_ragged_tensor_metadata(counts, len(order))
+        else:
+            blocks = part("routing").compute_expt_data(counts, E, len(order))
+        pairs, rows = torch.where(experts < E, order, -1).int(), torch.where(local >= 0, rows, -1).int()
+        return cls(pairs, rows, p.topk_weights.flatten()[order], counts, blocks)
+
+    def matmul(self, v: Tensor, operand: Operand, k: int, gather: bool, scatter: bool, **options: Any) -> Tensor:
+        """A gather reads row `pair // k` of `v`, and a scatter sums each `k` pairs. Else rows are in sorted order."""
+        ogs = part("matmul_ogs")
+        return ogs.matmul_ogs(
+            *(v, operand.weight, operand.bias),
+            ogs.RoutingData(self.weights, self.counts, len(self.counts), k, self.blocks),
+            ogs.GatherIndx(self.pairs, self.rows) if gather else None,
+            ogs.ScatterIndx(self.rows, self.pairs) if scatter else None,
+            operand.precision,
+            **options,
+        )
+
+
+@triton.jit
+def _silu(gate_up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    gate, up = tl.split(tl.reshape(gate_up, (gate_up.shape[0], gate_up.shape[1] // 2, 2)))
+    return activate(gate, up, alpha, limit, "silu")
+
+
+@triton.jit
+def _gelu(gate_up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    gate, up = tl.split(tl.reshape(gate_up, (gate_up.shape[0], gate_up.shape[1] // 2, 2)))
+    return activate(gate, up, alpha, limit, "gelu")
+
+
+def fused_activation(f: Activation) -> Any:
+    """On interleaved gate and up. The library brings gpt-oss's, and takes any other as a function."""
+    ogs, function = part("matmul_ogs"), {"silu": _silu, "gelu": _gelu}.get(f.name) or part("swiglu").swiglu_fn
+    specs, arguments = (f.name, function, ("alpha", "limit")), (float(f.alpha), float(f.limit))
+    if "reduction_n" in ogs.FnSpecs.__dataclass_fields__:
+        return ogs.FusedActivation(ogs.FnSpecs(*specs, reduction_n=2), arguments)
+    return ogs.FusedActivation(ogs.FnSpecs(*specs), arguments, 2)
