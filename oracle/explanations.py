@@ -61,7 +61,7 @@ def fixed_formulas(e: Evidence) -> Iterator[Explanation]:
     for family in (
         _scaled_terms,
         _weight_on_other_side,
-        _unweighted_terms,
+        _misweighted_terms,
         _activations,
         _weight_decodings,
         _short_sums,
@@ -198,15 +198,19 @@ def _weight_on_other_side(e: Evidence) -> Iterator[Explanation]:
         return
     sentence = f"The routing weight is applied to the experts' {'output' if p.weight_on_input else 'input'}."
     yield Explanation("routing weight", sentence, reference.layer(replace(p, weight_on_input=not p.weight_on_input)))
+    if p.weight_on_input:
+        twice = reference.layer(replace(p, topk_weights=p.topk_weights.square()))
+        yield Explanation("routing weight", "The routing weight is applied to the experts' input twice.", twice)
 
 
-def _unweighted_terms(e: Evidence) -> Iterator[Explanation]:
-    if e.problem.weight_on_input:
-        return
+def _misweighted_terms(e: Evidence) -> Iterator[Explanation]:
     weight = Pairs.of(e.problem).weight[:, None, None]
+    factor, how = 1 / weight, "is added after the routing weight, not before"
+    if e.problem.weight_on_input:
+        factor, how = weight, "is multiplied by the routing weight, which its input already had"
     for name in (name for name in e.panel.directions.names if name.startswith("down.")):
-        sentence = f"The {name.replace('.', ' ')} is added after the routing weight, not before."
-        yield Explanation("routing weight", sentence, e.run(_changing((name,), lambda value: value / weight))[0])
+        output = e.run(_changing((name,), lambda value: value * factor))[0]
+        yield Explanation("routing weight", f"The {name.replace('.', ' ')} {how}.", output)
 
 
 def _activations(e: Evidence) -> Iterator[Explanation]:

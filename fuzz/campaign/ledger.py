@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import moecheck
 from moecheck.core.case import Case
 from moecheck.core.conditions import check_condition, holds, only_known
 from moecheck.core.errors import InputError
@@ -13,6 +14,7 @@ from moecheck.fuzz.record import read_small_file
 from moecheck.fuzz.result import FAILURES, Result
 
 FORMAT_VERSION = 1
+SHIPPED, _SHIPPED_FOLDER = "shipped", Path(moecheck.__file__).parent / "targets" / "ledgers"
 # With no example to run, an entry is taken as fixed once this many cases that meet its condition pass, and none fails.
 PASSES_TO_BE_FIXED = 20
 _KEYS = ("link", "when", "name", "status", "cause", "case")
@@ -40,6 +42,16 @@ class Ledger:
         self._passes: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
         self._example_passed: set[str] = set()
+
+    @classmethod
+    def named(cls, name: str | None, target: str) -> "Ledger":
+        """None, a file, or `shipped` for the one that comes with a built-in target."""
+        if name != SHIPPED:
+            return cls() if name is None else cls.read(Path(name))
+        shipped = {path.stem: path for path in sorted(_SHIPPED_FOLDER.glob("*.toml"))}
+        if target not in shipped:
+            raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(shipped)}")
+        return cls.read(shipped[target])
 
     @classmethod
     def read(cls, path: Path) -> "Ledger":

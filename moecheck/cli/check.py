@@ -20,6 +20,7 @@ from moecheck.cli.options import Device, Memory, MinJudged, Out, TargetName, Tim
 from moecheck.core.case import AdapterFile
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
+from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.findings import Findings, investigate
 from moecheck.fuzz.record import Record, read_case
 from moecheck.fuzz.result import Result
@@ -66,6 +67,7 @@ def check(
     seed: Annotated[int, pin("Of the generated values. Default: 0.")] = 0,
     device: Device = "auto",
     out: Out = None,
+    ledger: options.LedgerName = None,
     case_timeout: Timeout = 300,
     memory: Memory = None,
     workers: Annotated[
@@ -78,6 +80,7 @@ def check(
     given = options.fields(dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations)
     pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given | {"seed": seed})
     layers, needed = options.integers(layer, "--layer"), options.share(min_judged, "--min-judged")
+    known = Ledger.named(ledger, target)
     new_worker = functools.partial(Worker, target, device, case_timeout, memory, threads=None if model else 1)
     with new_worker() as worker:
         # The interpreter is slow and uses one core. A GPU is quick, and a model's layer wants the memory.
@@ -86,7 +89,8 @@ def check(
         helpers = [new_worker(number=number) for number in range(1, count)]
         supports = Supports(**worker.info["supports"])
         cases = plan(pins, worker.info["device_type"], model, layers, prompt, supports, adapter or (), lora_a_side)
-        raise typer.Exit(_run(worker, cases, out, needed, shrink_time, {"command": "check", "seed": seed}, helpers))
+        facts = {"command": "check", "seed": seed}
+        raise typer.Exit(_run(worker, cases, out, needed, shrink_time, facts, helpers, known))
 
 
 def replay(
@@ -113,6 +117,7 @@ def _run(
     shrink_time: float,
     facts: dict[str, Any],
     helpers: Sequence[Worker] = (),
+    ledger: Ledger | None = None,
 ) -> int:
     facts = {"target": worker.target, **facts, "started": datetime.now(UTC).isoformat(timespec="seconds")}
     facts |= {"cases": len(cases.cases), "notes": cases.notes}
@@ -127,7 +132,8 @@ def _run(
             say(
                 f"record  {out}" + (f" (the run that was there is now in {record.moved_to})" if record.moved_to else "")
             )
-        results, tally = _table(cases, run_in_order(cases.cases, worker, helpers), record), Tally()
+        arriving = map((ledger or Ledger()).note, run_in_order(cases.cases, worker, helpers))
+        results, tally = _table(cases, arriving, record), Tally()
         for result in results:
             tally.add(result)
         _show_adapter_effects(results)
@@ -137,6 +143,8 @@ def _run(
             record.describe(facts | worker.info | {"counts": tally.counts, "exit_status": status})
         if tally.failures:
             _report_failures(worker, results, record or Record(Path(tempfile.mkdtemp(prefix="moecheck-"))), shrink_time)
+    for name, times in tally.known.items():
+        say(f"known ×{times}: {name}", "yellow")
     show_verdict(tally, status, worker.target, worker.info["device"], [*filter(None, [shortfall]), *_gaps(results)])
     return status
 
@@ -192,7 +200,7 @@ def _report_failures(worker: Worker, results: list[Result], record: Record, seco
         return not result.signature, (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate
 
     findings, supports = Findings(), Supports(**worker.info["supports"])
-    for failure in sorted((each for each in results if each.is_failure), key=work):
+    for failure in sorted((each for each in results if each.is_failure and each.known is None), key=work):
         findings.offer(failure)
     deadline = time.monotonic() + seconds
     while findings.waiting:

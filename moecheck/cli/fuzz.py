@@ -24,14 +24,13 @@ from moecheck.fuzz.campaign.agenda import MOST_FOR_PROCESSES
 from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.running import Campaign, Runner
 from moecheck.fuzz.campaign.settings import UNSTEERED_MEMORY, Limits, Settings
-from moecheck.fuzz.record import Record
+from moecheck.fuzz.record import Record, read_description
 from moecheck.fuzz.sizes import PROCESS_BYTES
 from moecheck.fuzz.worker import Worker
 
 _STOP, _SEARCH, _SCALE = "When to stop", "Search", "Scale"
 _DEFAULT_SECONDS, _MOST_DEFAULT_WORKERS, _INTERRUPTED = 60, 8, 130
 
-LedgerFile = Annotated[Path | None, Option("--ledger", help="A TOML file of known failures.")]
 Kernels = Annotated[
     list[str] | None,
     Option("--require-kernel", help="Exit with 2 unless a judged case launches this Triton kernel. Repeatable."),
@@ -84,7 +83,7 @@ def fuzz(
     ] = None,
     device: Device = "auto",
     out: Annotated[Path | None, Option(help="The run's folder; the same one resumes. Default: runs/TARGET.")] = None,
-    ledger: LedgerFile = None,
+    ledger: options.LedgerName = None,
     case_timeout: Timeout = 60,
     memory: options.Memory = None,
     min_judged: MinJudged = "90%",
@@ -102,7 +101,7 @@ def fuzz(
     )
     share = options.share(min_judged, "--min-judged")
     limits = Limits(seconds, max_cases, max_findings, shrink_time, share, frozenset(require_kernel or ()))
-    account = Account(Ledger.read(ledger) if ledger else Ledger(), limits)
+    account = Account(Ledger.named(ledger, target), limits)
     folder = out or Path("runs", re.sub(r"\W+", "-", Path(target).name).strip("-")[:80])
 
     with contextlib.ExitStack() as stack:
@@ -129,7 +128,7 @@ def fuzz(
 def merge(
     runs: Annotated[list[Path], Argument(help="The folders of a campaign's shards.")],
     out: Annotated[Path, Option(help="The merged run's folder.")],
-    ledger: LedgerFile = None,
+    ledger: options.LedgerName = None,
     require_kernel: Kernels = None,
     min_judged: MinJudged = "90%",
 ) -> None:
@@ -137,7 +136,7 @@ def merge(
     limits = Limits(
         min_judged=options.share(min_judged, "--min-judged"), required_kernels=frozenset(require_kernel or ())
     )
-    account = Account(Ledger.read(ledger) if ledger else Ledger(), limits)
+    account = Account(Ledger.named(ledger, str(read_description(runs[0]).get("target"))), limits)
     with Record(out) as record:
         facts = merging.merge(runs, record, account)
     say(f"merged  {len(runs)} runs into {out}")

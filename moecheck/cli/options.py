@@ -23,6 +23,9 @@ Out = Annotated[Path | None, Option(help="A folder for run.json, results.jsonl a
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds a target may take on a case, compiling apart.")]
 Memory = Annotated[str | None, Option(help="The memory budget, such as 8GiB. Default: 70% of what is free.")]
 MinJudged = Annotated[str, Option(help="The share of accepted cases that a pass must have judged.")]
+LedgerName = Annotated[
+    str | None, Option("--ledger", help="A TOML file of known failures, or `shipped` for the target's own.")
+]
 
 Tokens = Annotated[str | None, pin("Such as 1,16,1024.")]
 Dtype = Annotated[str | None, pin(", ".join(DTYPES))]

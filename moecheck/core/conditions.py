@@ -8,7 +8,7 @@ from moecheck.core.case import CHOICES, OPT_INS, Case, Split
 from moecheck.core.errors import InputError
 
 _SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "block_size")
-_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank")
+_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate")
 _FLAGS = ("bias", "relations", *OPT_INS, "expert_map", "empty_rank", "sharded_adapters")
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
@@ -30,6 +30,8 @@ def _fact(case: Case, name: str) -> Any:
         return getattr(split, name)
     if name == "empty_rank":
         return case.local_experts == () or len(set(split.owners) or range(case.experts)) < split.ep
+    if name == "local_intermediate":
+        return case.intermediate // case.tp
     if name == "local_rank":
         return case.rank // (split.tp if split.sharded_adapters else 1)
     return getattr(case, "has_expert_map" if name == "expert_map" else name)

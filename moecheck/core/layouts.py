@@ -44,25 +44,37 @@ def grown(tensor: Tensor, *sizes: int) -> Tensor:
 
 
 def padded(p: Problem, hidden_multiple: int, intermediate_multiple: int) -> Problem:
-    """The same layer with H and I raised to those multiples. Its answer is that of `p` and then zeros."""
-    group = p.tp_group
-    H = p.hidden + -p.hidden % math.lcm(hidden_multiple, group.size if group else 1)
+    """The same layer with H and I raised to those multiples. `unpadded` goes from its answer to that of `p`.
+
+    With fully sharded adapters each rank's share of the outputs is padded by itself, so that it keeps its columns.
+    """
+    shards = p.tp_group.size if p.tp_group else 1
+    H = p.hidden + -p.hidden % math.lcm(hidden_multiple, shards)
     I = p.intermediate + -p.intermediate % intermediate_multiple
 
     def pad(name: str, q: Projection) -> Projection:
-        out, n = (H, I) if name == "down" else (I, H)
-        scales, a, b = q.scales, q.lora_a, q.lora_b
-        if q.format == "mxfp4" and scales is not None:
-            scales = grown(scales, out, n // MXFP4_BLOCK)
-        elif scales is not None and scales.shape[1] == q.shape[1] > 1:
-            scales = grown(scales, out, 1)
-        if a is not None and b is not None:
-            a = grown(a, n)
-            if not (group and name == "down"):
-                b = grown(b, out, q.rank)
-            elif p.hidden < H:  # the ranks' shares of the outputs move
-                b = grown(group.all_gather(b, 2), out, q.rank).chunk(group.size, 2)[group.rank].contiguous()
-        weight = grown(q.weight, out, n // 2 if q.format == "mxfp4" else n)
-        return Projection(weight, scales, None if q.bias is None else grown(q.bias, out), a, b, q.adapter_shards)
+        out, n, parts = (H, I, shards) if name == "down" else (I, H, 1)
 
-    return replace(p, x=grown(p.x, H), **{name: pad(name, q) for name, q in p.projections.items()})  # type: ignore[arg-type]
+        def outputs(tensor: Tensor, *rest: int) -> Tensor:
+            return grown(tensor.unflatten(1, (parts, q.shape[1] // parts)), out // parts, *rest).flatten(1, 2)
+
+        scales = q.scales
+        if scales is not None and (q.format == "mxfp4" or scales.shape[1] == q.shape[1] > 1):
+            scales = outputs(scales, n // MXFP4_BLOCK if q.format == "mxfp4" else 1)
+        return replace(
+            q,
+            weight=outputs(q.weight, n // 2 if q.format == "mxfp4" else n),
+            scales=scales,
+            bias=None if q.bias is None else outputs(q.bias),
+            lora_a=None if q.lora_a is None else grown(q.lora_a, n),
+            lora_b=None if q.lora_b is None else grown(q.lora_b, out // parts, q.rank),
+        )
+
+    changed: dict[str, Any] = {name: pad(name, q) for name, q in p.projections.items()}
+    return replace(p, x=grown(p.x, H), **changed)
+
+
+def unpadded(output: Tensor, p: Problem) -> Tensor:
+    shards = p.tp_group.size if p.tp_group else 1
+    by_shard = output.unflatten(1, (shards, output.shape[1] // shards))
+    return by_shard[:, :, : p.hidden // shards].flatten(1).contiguous()

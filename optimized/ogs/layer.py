@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moecheck.core.alignment import AlignProblem
 from moecheck.core.errors import Unsupported
-from moecheck.core.layouts import grown, joined_projection, padded
+from moecheck.core.layouts import grown, joined_projection, padded, unpadded
 from moecheck.core.problem import Problem
 from moecheck.optimized import stages
 from moecheck.optimized.adapters import Adapters
@@ -43,7 +43,7 @@ class FusedLayer:
         given = {name: getattr(p, name).contiguous() for name in names}
         call = replace(self._layer, **given, x=grown(p.x, self._layer.hidden).contiguous(), expert_map=p.expert_map)
         with on_device(p.x.device):
-            return self._run(call, Routing.of(call))[:, : p.hidden].contiguous()
+            return unpadded(self._run(call, Routing.of(call)), p)
 
     def _run(self, p: Problem, routing: Routing) -> Tensor:
         activation = fused_activation(p.activation)

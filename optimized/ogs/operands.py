@@ -32,7 +32,9 @@ class Operand(NamedTuple):
         tensors, layouts = part("tensor"), part("tensor_details.layout")
         layout, options = layouts.make_default_matmul_mxfp4_w_layout(mx_axis=1)
         weight = tensors.convert_layout(tensors.wrap_torch_tensor(q.weight.mT, dtype=tensors.FP4), layout, **options)
-        layout, options = layouts.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+        # The layout of the scales fixes the warps, and eight need a tile of 256 outputs.
+        warps = 8 if q.shape[1] > 128 else 4
+        layout, options = layouts.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=warps)
         scales = tensors.convert_layout(tensors.wrap_torch_tensor(q.scales.mT), layout, **options)
         return cls(weight, bias, config(weight_scale=scales))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.case import ALL_ACTIVATIONS, FP8_FORMATS, UNGATED_ACTIVATIONS
 from moecheck.core.errors import InputError, Unsupported
-from moecheck.core.layouts import grown, padded
+from moecheck.core.layouts import grown, padded, unpadded
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.supports import Supports
@@ -42,6 +42,11 @@ _OF_WEIGHTS: dict[str, dict[str, Any]] = {
         "excludes": {
             "FP8 weights go with FP8 activations": {"weight_format": FP8_FORMATS, "fp8_activations": False},
             "FP8 goes with bfloat16": {"weight_format": FP8_FORMATS, "dtype": ("float16", "float32")},
+            "padding would move a rank's outputs between blocks of scales": {
+                "weight_format": "fp8-block",
+                "sharded_adapters": True,
+                "hidden": {"not_multiple_of": 128},
+            },
             "interleaved rows share no block of scales": {"weight_format": "fp8-block", "activation": "swiglu_oai"},
         },
     },
@@ -123,7 +128,7 @@ class _Layer:
             expert_map=p.expert_map,
             apply_router_weight_on_input=p.weight_on_input,
         )
-        return output[:, : p.hidden]
+        return unpadded(output, p)
 
     def _moe_config(self, p: Problem) -> Any:
         return call_with_known(

@@ -5,6 +5,8 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import logging
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -51,6 +53,9 @@ def start() -> None:
     where = folder()
     if not torch.cuda.is_available():
         raise InputError(f"vLLM is in {where}, but this target needs an NVIDIA GPU; only vllm-lora runs without one")
+    if "VLLM_LOGGING_LEVEL" not in os.environ:  # or it warns of an untuned shape at every case
+        os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+        logging.getLogger("vllm").setLevel(logging.ERROR)
     try:
         config = importlib.import_module("vllm.config")
         _HELD.enter_context(config.set_current_vllm_config(config.VllmConfig()))

@@ -88,5 +88,6 @@ def _swizzled(p: Problem) -> tuple[Any, Any, Any]:
 WEIGHTS = {
     "dense": Weights(_dense, lambda p: (FP8_BLOCK, FP8_BLOCK) if _has_blocks(p) else (1, 1)),
     "marlin": Weights(_marlin, lambda _: (256, 128)),
-    "triton_kernels": Weights(_swizzled, lambda _: (64, 64)),
+    # vLLM lays the scales out for eight warps, with which a matmul of 128 outputs or fewer does not compile.
+    "triton_kernels": Weights(_swizzled, lambda p: (64 if p.hidden > 128 else 192, 64 if p.intermediate > 64 else 128)),
 }

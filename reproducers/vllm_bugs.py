@@ -1,0 +1,96 @@
+"""The vLLM bugs of docs/peers.md, each beside a control that differs in one thing. Nothing here imports moecheck.
+
+python reproducers/vllm_bugs.py [NAME ...]
+"""
+
+import sys
+from unittest import mock
+
+import torch
+from vllm_calls import Layer, error, integers, lora_term, punica, random, right_term
+
+
+def weight_on_input():
+    """A weight of ½ on the input must equal halving x, which is exact."""
+    x = 16 * random(4, 256)
+    for backend, slots in (("triton", None), ("triton", [0] * 4), ("marlin", None), ("unfused", None), ("fused", None)):
+        layer = Layer(backend, token_slot=slots)
+        yield backend + " with an adapter" * bool(slots), error(layer(x, 0.5, weight_on_input=True), layer(x / 2))
+
+
+def local_rank_one():
+    """Two ranks that happen to hold the same share of A, gathered as vLLM's communicator does it."""
+
+    def all_gather(tensor):
+        return torch.stack([tensor, tensor]).movedim(0, -2).reshape(*tensor.shape[:-1], -1)
+
+    for rank in (8, 1):
+        x, a, b = random(4, 64), [random(1, 1, rank, 64)], [random(1, 1, 64, 2 * rank)]
+        with mock.patch("vllm.lora.ops.triton_ops.fused_moe_lora_op.tensor_model_parallel_all_gather", all_gather):
+            term = lora_term(x, a, b, fully_sharded=True)
+        yield f"local rank {rank}", error(term, right_term(x, [a[0].repeat(1, 1, 2, 1)], b))
+
+
+def unaligned_rows():
+    for slices, H in ((2, 40), (2, 36), (1, 36)):
+        x, a, b = random(4, H), [random(1, 1, 8, H) for _ in range(slices)], [random(1, 1, 32, 8)] * slices
+        try:
+            yield f"{slices} slices, {H} inputs", error(lora_term(x, a, b), right_term(x, a, b))
+        except AssertionError as refusal:
+            yield f"{slices} slices, {H} inputs", f"AssertionError: {refusal}"
+
+
+def float16_through_bfloat16():
+    """float16 alone rounds to about 3e-4."""
+    x, a, b = (random(*shape, dtype=torch.float16) for shape in ((4, 64), (1, 1, 16, 64), (1, 1, 64, 16)))
+    yield "float16", error(lora_term(x, [a], [b]), right_term(x, [a], [b]))
+
+
+def last_slot():
+    """Slot 1 has one token, which its list must hold."""
+    for slots in ([0, 1, 1], [0, 1, -1]):
+        wrapper, ids = punica(2, slots), integers([[0]] * 3)
+        with mock.patch(
+            "torch.empty",
+            lambda shape, **options: torch.full(shape if isinstance(shape, tuple) else (shape,), -7, **options),
+        ):
+            count = wrapper.moe_lora_align_block_size(ids, 3, 16, 1, 2, integers([1, 1, 0]))[3]
+        yield f"slots {slots}", f"the padded count of slot 1 is {int(count[1])}, and must be 16"
+
+
+def stale_token_map():
+    """A batch with no adapter, after one with."""
+    x = 16 * random(2, 256)
+    for before in ([-1, 0], [0, -1]):
+        layer = Layer("triton", E=32, token_slot=before)
+        base = layer(x)[before.index(-1)]
+        layer.punica.token_mapping_meta.prepare_tensors(integers([0, 0]))
+        layer.punica.token_mapping_meta.prepare_tensors(integers([-1, -1]))
+        yield f"token {before.index(-1)}", error(layer(x)[before.index(-1)], base)
+
+
+def scales_past_the_end():
+    """The same layer, with its down scales moved to where NaN follows them."""
+    for I in (256, 192):
+        layer, x = Layer("unfused", I=I), 16 * random(4, 256)
+        before, storage = layer(x), layer.quant.w2_precision.weight_scale.storage
+        moved = torch.full((storage.data.numel() + 4096,), 255, dtype=torch.uint8, device=x.device)
+        storage.data = moved.as_strided(storage.data.shape, storage.data.stride()).copy_(storage.data)
+        yield f"{I} inputs", error(layer(x), before)
+
+
+BUGS = (
+    weight_on_input,
+    local_rank_one,
+    unaligned_rows,
+    float16_through_bfloat16,
+    last_slot,
+    stale_token_map,
+    scales_past_the_end,
+)
+
+if __name__ == "__main__":
+    for bug in (each for each in BUGS if each.__name__ in sys.argv[1:] or len(sys.argv) == 1):
+        for setting, outcome in bug():
+            shown = outcome if isinstance(outcome, str) else f"relative error {outcome:.2g}"
+            print(f"{bug.__name__:<26}{setting:<26}{shown}", flush=True)
