@@ -14,7 +14,7 @@ from moecheck.fuzz.record import read_results
 def main() -> None:
     results = [each for each in read_results(Path(sys.argv[1])) if each.peak_bytes and each.estimate_bytes]
     print(f"{len(results)} cases measured; the largest took {format_bytes(max(each.peak_bytes for each in results))}")
-    large = [each for each in results if max(each.peak_bytes, each.estimate_bytes) > 10**8]
+    large = [each for each in results if max(each.peak_bytes, each.estimate_bytes) > 10**8 and each.is_judged]
     ratios = sorted((each.estimate_bytes / each.peak_bytes, str(each.case)) for each in large)
     if ratios:
         within = sum(1 / 1.5 <= ratio <= 1.5 for ratio, _ in ratios)

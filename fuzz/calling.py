@@ -20,7 +20,14 @@ from moecheck.oracle.layer import wrong_form
 Clock = Callable[[], contextlib.AbstractContextManager[None]]
 
 _REFUSALS = (ValueError, AssertionError, RuntimeError)
-_NOT_THE_TARGETS = ("site-packages", "fuzz/hostile.py", "fuzz/launches.py", "moecheck/interpreter/")
+_NOT_THE_TARGETS = (
+    "site-packages",
+    "dist-packages",
+    "<string>",
+    "fuzz/hostile.py",
+    "fuzz/launches.py",
+    "moecheck/interpreter/",
+)
 
 
 class Ended(Exception):

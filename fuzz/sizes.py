@@ -1,7 +1,7 @@
 """How much memory judging a case takes, estimated before anything is allocated."""
 
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from moecheck.core.case import Case, Split
 from moecheck.core.chunks import (
@@ -42,13 +42,13 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
     if case.split:  # and each rank's share, output, truth and σ are kept for the sum
         problem += (rows + 16 * T * case.hidden) * split.world + layer * split.tp * split.sharded_adapters // 2
         problem += 2 * held * split.world * (split.transport != "in-turn")
-    need = (target_need or _usual_need)(case)
+    need = (target_need or usual_need)(_one_rank(case))
     if case.stage != "layer" and not (device_type == "cuda" and is_light(case)):
         # A stage's output has a row for each pair, and its truth, σ and z are all held in float64.
         problem += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
     if case.split:  # the target holds one rank's share at a time
-        share = _most_experts(case) / case.experts / (1 if split.sharded_adapters else split.tp)
-        problem, need = problem - int(layer * (1 - min(1, 2 * share))), int(need * share)
+        share = max(map(len, _placement(case))) / case.experts / (1 if split.sharded_adapters else split.tp)
+        problem -= int(layer * (1 - min(1, 2 * share)))
     if device_type == "cuda" and is_light(case):
         return _FIXED + held * (1 + bool(case.calls) + 2 * case.relations) + need
     packed = min(
@@ -73,25 +73,44 @@ def _adapter_bytes(case: Case, rank_multiple: int = 1) -> int:
     return (2 + case.gated) * factors * case.item_bytes
 
 
-def _usual_need(case: Case) -> int:
+def usual_need(case: Case, copies: int = 1) -> int:
     """A target that does not say is taken to pack a copy of the layer in pieces, and keep every stage of every pair."""
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
-    stages = pairs * (case.hidden + 3 * case.intermediate + 3 * case.rank) * case.item_bytes
-    return case.weight_bytes + _adapter_bytes(case, 16) + stages + min(8 * case.weight_bytes, 2**27)
+    stages = pairs * (case.hidden + 3 * case.intermediate // case.tp + 3 * case.rank) * case.item_bytes
+    layer = (case.weight_bytes + _adapter_bytes(case, 16)) // case.tp
+    return copies * (layer + stages) + min(8 * case.weight_bytes // case.tp, 2**27)
 
 
-def _most_experts(case: Case) -> int:
-    split = case.split or Split()
-    return max(Counter(split.owners).values()) if split.owners else -(-_local_experts(case) // split.ep)
+def _placement(case: Case) -> list[tuple[int, ...]]:
+    """The experts of each expert-parallel rank that the case runs."""
+    if case.split is None:
+        return [case.owned_experts]
+    return [case.split.local_experts(case.experts, rank) for rank in range(case.split.ep)]
 
 
-def _busiest_share(case: Case) -> float:
-    """Of the pairs, on the rank with the most. Routing need not be even, so it is put above that of the experts."""
-    most, E = _most_experts(case), case.experts
-    if not most:
-        return 0
-    uneven = {"hot": 1 / case.top_k, "sparse": 2 * most / E}.get(case.routing, 0)
-    return min(1, most / case.top_k, 1.2 * most / E + uneven) * (0.8 if case.negative_ids else 1)
+def _one_rank(case: Case) -> Case:
+    """The part of a split that the target is given at one time, on the rank with the most experts."""
+    if case.split is None:
+        return case
+    local = max(_placement(case), key=len) if case.split.ep > 1 else None
+    return replace(case, split=None, local_experts=local, tp_size=case.split.tp)
+
+
+def _local_pairs(case: Case) -> float:
+    """How many of a token's pairs fall to the busiest rank, on average."""
+    E, k = case.experts, case.top_k
+    # Hot and sparse routing fill their favourites first. Skewed routing takes its own about twice as often.
+    favourites = {"hot": range(E - 1, E), "sparse": range(1, E, 3), "skewed": range(0, E, 8)}.get(
+        case.routing, range(0)
+    )
+    n = len(favourites)
+    to_them = min(n, k * 2 * n / (E + n) if case.routing == "skewed" else k)
+
+    def pairs(local: tuple[int, ...]) -> float:
+        held = len(set(favourites).intersection(local))
+        return to_them * held / max(1, n) + (k - to_them) * (len(local) - held) / max(1, E - n)
+
+    return (k if not case.has_expert_map else max(map(pairs, _placement(case)))) * (0.75 if case.negative_ids else 1)
 
 
 def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
@@ -101,14 +120,14 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     shared = case.shared_intermediate // case.tp * (case.local_experts is None or 0 in case.local_experts)
     if is_sampled(T, k, H, I, device_type):
         T = SAMPLED_TOKENS
-    pairs = k * _busiest_share(case)
+    pairs = _local_pairs(case)
     budgeted = min(T, max(1, BUDGET_ELEMENTS[device_type] // (k * max(H, I, rank) + shared)))
     budget = 8 * budgeted * (pairs * max(14 * H + 6 * I, 14 * I) + 4 * k * H + 14 * shared)
 
     width = k * max(H, I, rank, WITNESSES) + shared
     witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
     activating = (7 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
-    projecting = (4 + case.gated + 3 * case.fp8_activations) * I + 4 * H + 2 * rank
+    projecting = (4 + case.gated + 3 * case.fp8_activations) * I + 4 * H + 5 * rank
     in_experts = pairs * (max(activating, projecting) + H * case.weight_on_input)
     in_shared = pairs * ((2 + case.gated) * I + 2 * H) + k * H + 10 * shared + 5 * H * bool(shared)
     per_token = max(in_experts, in_shared, (k + 6) * H + WITNESSES)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import moecheck
+from moecheck.core.host import allocator_settings
 
 LOAD_SECONDS = 180  # for importing torch and the target
 _START = (
@@ -26,7 +27,11 @@ def spawn(module: str, environment: dict[str, str], **options: Any) -> tuple[sub
     command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _START, str(theirs.fileno()), module, str(home)]
     with theirs:
         process = subprocess.Popen(
-            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment | dict(os.environ), **options
+            command,
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            env=allocator_settings() | environment | dict(os.environ),
+            **options,
         )
     return process, ours
 

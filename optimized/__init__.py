@@ -20,7 +20,8 @@ def _memory(case: Case) -> int:
     E, H, I, item = len(case.owned_experts), case.hidden, case.intermediate // case.tp_size, case.item_bytes
     rank = case.rank
     rank += -rank % 16
-    packed = (case.weight_bytes + min(5 * case.weight_bytes, 2**27)) * (case.weight_format == "mxfp4")
+    weights = case.weight_bytes // case.tp_size
+    packed = (weights + min(5 * weights, 2**27)) * (case.weight_format == "mxfp4")
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)
     return packed + (2 + case.gated) * case.slots * E * (H + I) * rank * item + passing

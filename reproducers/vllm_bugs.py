@@ -7,6 +7,7 @@ import sys
 from unittest import mock
 
 import torch
+from triton.compiler.errors import CompilationError
 from vllm_calls import Layer, error, integers, lora_term, punica, random, right_term
 
 
@@ -25,19 +26,42 @@ def local_rank_one():
         return torch.stack([tensor, tensor]).movedim(0, -2).reshape(*tensor.shape[:-1], -1)
 
     for rank in (8, 1):
-        x, a, b = random(4, 64), [random(1, 1, rank, 64)], [random(1, 1, 64, 2 * rank)]
+        x, b = random(4, 64), [random(1, 1, 64, 2 * rank)] * 2
+        a = [random(1, 1, rank, 64) for _ in range(2)]
         with mock.patch("vllm.lora.ops.triton_ops.fused_moe_lora_op.tensor_model_parallel_all_gather", all_gather):
             term = lora_term(x, a, b, fully_sharded=True)
-        yield f"local rank {rank}", error(term, right_term(x, [a[0].repeat(1, 1, 2, 1)], b))
+        yield f"local rank {rank}", error(term, right_term(x, [each.repeat(1, 1, 2, 1) for each in a], b))
 
 
 def unaligned_rows():
-    for slices, H in ((2, 40), (2, 36), (1, 36)):
-        x, a, b = random(4, H), [random(1, 1, 8, H) for _ in range(slices)], [random(1, 1, 32, 8)] * slices
+    for slices, H, rank in ((2, 40, 8), (2, 36, 8), (1, 36, 8), (1, 40, 1)):
+        x, b = random(4, H), [random(1, 1, 32, rank)] * slices
+        a, setting = [random(1, 1, rank, H) for _ in range(slices)], f"{slices} slices, H={H}, rank {rank}"
         try:
-            yield f"{slices} slices, {H} inputs", error(lora_term(x, a, b), right_term(x, a, b))
+            yield setting, error(lora_term(x, a, b), right_term(x, a, b))
         except AssertionError as refusal:
-            yield f"{slices} slices, {H} inputs", f"AssertionError: {refusal}"
+            yield setting, f"AssertionError: {refusal}"
+
+
+def int64_ids():
+    """One token among 32 experts, for which vLLM skips the alignment."""
+    layer = Layer("triton", E=32, token_slot=[0])
+    for dtype in (torch.int32, torch.int64):
+        try:
+            layer(random(1, 256), ids_dtype=dtype)
+            yield str(dtype), "runs"
+        except CompilationError as refusal:
+            yield str(dtype), f"CompilationError: {str(refusal).splitlines()[-1]:.70}"
+
+
+def offsets_past_int32():
+    """Token 2¹⁹ starts at element 2³¹. Reading there wraps round, so `x` lies after as much memory again."""
+    x = torch.zeros(2**20 + 16, 4096, dtype=torch.bfloat16, device="cuda")[2**19 :]
+    a, b = [random(1, 1, 16, 4096)], [random(1, 1, 64, 16)]
+    x[2**19 - 16 :] = random(32, 4096)
+    term = lora_term(x, a, b)
+    for side, rows in (("before", slice(2**19 - 16, 2**19)), ("past", slice(2**19, None))):
+        yield f"{side} element 2³¹", error(term[rows], right_term(x[rows], a, b))
 
 
 def float16_through_bfloat16():
@@ -47,13 +71,14 @@ def float16_through_bfloat16():
 
 
 def last_slot():
-    """Slot 1 has one token, which its list must hold."""
+    """Slot 1 has one token, which its list must hold. Memory that is never written shows as -7."""
+
+    def unwritten(shape, **options):
+        return torch.full(shape if isinstance(shape, tuple) else (shape,), -7, **options)
+
     for slots in ([0, 1, 1], [0, 1, -1]):
         wrapper, ids = punica(2, slots), integers([[0]] * 3)
-        with mock.patch(
-            "torch.empty",
-            lambda shape, **options: torch.full(shape if isinstance(shape, tuple) else (shape,), -7, **options),
-        ):
+        with mock.patch("torch.empty", unwritten):
             count = wrapper.moe_lora_align_block_size(ids, 3, 16, 1, 2, integers([1, 1, 0]))[3]
         yield f"slots {slots}", f"the padded count of slot 1 is {int(count[1])}, and must be 16"
 
@@ -83,6 +108,8 @@ BUGS = (
     weight_on_input,
     local_rank_one,
     unaligned_rows,
+    int64_ids,
+    offsets_past_int32,
     float16_through_bfloat16,
     last_slot,
     stale_token_map,
@@ -93,4 +120,4 @@ if __name__ == "__main__":
     for bug in (each for each in BUGS if each.__name__ in sys.argv[1:] or len(sys.argv) == 1):
         for setting, outcome in bug():
             shown = outcome if isinstance(outcome, str) else f"relative error {outcome:.2g}"
-            print(f"{bug.__name__:<26}{setting:<26}{shown}", flush=True)
+            print(f"{bug.__name__:<26}{setting:<28}{shown}", flush=True)

@@ -42,7 +42,7 @@ def error(output, right):
 
 def punica(slots, token_slot):
     kind = importlib.import_module("vllm.lora.punica_wrapper.punica_gpu").PunicaWrapperGPU
-    wrapper = kind(1024, 1, DEVICE, lora_config=LoRAConfig(max_loras=slots))
+    wrapper = kind(max(1024, len(token_slot)), 1, DEVICE, lora_config=LoRAConfig(max_loras=slots))
     wrapper.token_mapping_meta.prepare_tensors(integers(token_slot))
     return wrapper
 
@@ -90,8 +90,8 @@ class Layer:
         around = importlib.import_module(f"{MOE}.prepare_finalize.no_dp_ep").MoEPrepareAndFinalizeNoDPEPModular()
         self.kernel = importlib.import_module(f"{MOE}.modular_kernel").FusedMoEKernel(around, experts)
 
-    def __call__(self, x, weight=1.0, weight_on_input=False):
-        ids, weights = integers([[self.E - 1]] * len(x)), torch.full((len(x), 1), weight, device=DEVICE)
+    def __call__(self, x, weight=1.0, weight_on_input=False, ids_dtype=torch.int32):
+        ids, weights = integers([[self.E - 1]] * len(x)).to(ids_dtype), torch.full((len(x), 1), weight, device=DEVICE)
         return self.kernel.apply(
             x, self.w13, self.w2, weights, ids, self.activation, self.E, None, weight_on_input
         ).clone()

@@ -39,9 +39,9 @@ class Model:
     @staticmethod
     def memory(case: Case) -> int:
         """Three decoded weights, and one gathered for each pair."""
-        pairs, H, I = max((case.tokens, *case.calls)) * case.top_k, case.hidden, case.intermediate
-        widest = max(H * I, H * case.shared_intermediate, 2 * max(H, I) * max(case.ranks, default=0))
-        return 4 * (4 * len(case.owned_experts) * H * I + pairs * widest)
+        T, H, I = max((case.tokens, *case.calls)), case.hidden, case.intermediate // case.tp
+        gathered = max(case.top_k * max(H * I, 2 * max(H, I) * case.rank), H * case.shared_intermediate // case.tp)
+        return 4 * ((3 + case.gated) * len(case.owned_experts) * H * I + T * gathered)
 
     def set_adapters(self, p: Problem) -> None:
         self.adapters = {

@@ -40,10 +40,14 @@ def run_in_turn(
         with clock(), ThreadPoolExecutor(split.tp) as threads:
             futures = [threads.submit(run, rank) for rank in ranks]
         # A rank that raises leaves the others waiting for it, so its error is the cause of theirs.
-        for future in sorted(futures, key=lambda each: getattr(each.exception(), "signature", "") == _UNMATCHED):
+        for future in sorted(futures, key=lambda each: _remoteness(each.exception())):
             future.result()
         outputs += [future.result() for future in futures]
     return outputs, functools.reduce(torch.add, outputs)
+
+
+def _remoteness(error: BaseException | None) -> int:
+    return 2 if not isinstance(error, Ended) else int(error.signature == _UNMATCHED)
 
 
 class _Table:
@@ -72,6 +76,8 @@ class _Seat:
             return all(len(offers) > number for offers in table.offers)
 
         table.offers[self.rank].append(tensor.clone())
+        if tensor.is_cuda:  # or a fault of this rank would surface in the next
+            torch.cuda.synchronize(tensor.device)
         table.turn.notify_all()
         table.turn.wait_for(lambda: complete() or table.someone_left)
         if not complete():

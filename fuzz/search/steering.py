@@ -85,7 +85,7 @@ class Steering:
     coverage: Coverage
     required_kernels: frozenset[str] = frozenset()
     _running: dict[int, Choices] = field(default_factory=dict)
-    _seconds: Counter[str] = field(default_factory=Counter)  # by scale, and "compiling"
+    _seconds: Counter[str] = field(default_factory=Counter)  # by scale, with "compiling" apart
     _kernels: set[str] = field(default_factory=set)
     _near_budget: list[tuple[float, Choices]] = field(default_factory=list)
     _reaching: deque[Choices] = field(default_factory=lambda: deque(maxlen=_KEPT))
@@ -123,7 +123,7 @@ class Steering:
             return
         choices = self._running.pop(result.index)
         scale = choices["scale"]
-        self._seconds[scale] += max(result.seconds, 0.1)  # type: ignore[assignment]
+        self._seconds[scale] += max(result.seconds - result.compile_seconds, 0.1)  # type: ignore[assignment]
         self._seconds["compiling"] += result.compile_seconds  # type: ignore[assignment]
         if result.status != "pass" or scale in ("model", "huge"):
             return
@@ -153,7 +153,7 @@ class Steering:
         return min(schedule, key=lambda s: (self._seconds[s] + schedule[s][1] * (running[s] + 1)) / schedule[s][0])
 
     def _compiling_share(self) -> float:
-        return self._seconds["compiling"] / max(1, self._seconds.total() - self._seconds["compiling"])
+        return self._seconds["compiling"] / max(1, self._seconds.total())
 
     def _distrust_estimate(self, case: Case) -> None:
         """Only a case that was large says that the estimate is too low. A small one met a leak."""

@@ -8,7 +8,7 @@ from moecheck.core.case import CHOICES, OPT_INS, Case, Split
 from moecheck.core.errors import InputError
 
 _SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "block_size")
-_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate")
+_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "elements")
 _FLAGS = ("bias", "relations", *OPT_INS, "expert_map", "empty_rank", "sharded_adapters")
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
@@ -32,6 +32,8 @@ def _fact(case: Case, name: str) -> Any:
         return case.local_experts == () or len(set(split.owners) or range(case.experts)) < split.ep
     if name == "local_intermediate":
         return case.intermediate // case.tp
+    if name == "elements":  # of the largest tensor that passes between the stages
+        return max((case.tokens, *case.calls)) * case.top_k * max(case.hidden, (1 + case.gated) * case.intermediate)
     if name == "local_rank":
         return case.rank // (split.tp if split.sharded_adapters else 1)
     return getattr(case, "has_expert_map" if name == "expert_map" else name)
@@ -51,7 +53,7 @@ def _check_one(name: str, wanted: Any, where: str) -> None:
         only_known(wanted, _BOUNDS, where)
         values = list(wanted.values())
     if name in _NUMBERS:
-        valid, expected = all(type(v) is int and 0 <= v <= 2**24 for v in values), "whole numbers up to 2²⁴"
+        valid, expected = all(type(v) is int and 0 <= v <= 2**40 for v in values), "whole numbers up to 2⁴⁰"
     elif name in _FLAGS:
         valid, expected = all(isinstance(v, bool) for v in values), "true or false"
     else:
@@ -59,7 +61,7 @@ def _check_one(name: str, wanted: Any, where: str) -> None:
     if not values or not valid:
         raise InputError(f"{where} takes {expected}; got {wanted!r:.60}")
     if isinstance(wanted, dict):
-        if wanted.get("min", 0) > wanted.get("max", 2**24) or 0 in (wanted.get(key) for key in _BOUNDS[2:]):
+        if wanted.get("min", 0) > wanted.get("max", 2**40) or 0 in (wanted.get(key) for key in _BOUNDS[2:]):
             raise InputError(f"{where} can never be met: {wanted}")
 
 

@@ -48,3 +48,19 @@ def _reclaimable(cgroup: Path) -> int:
     """A cgroup's usage counts file caches, which the kernel drops when memory is wanted."""
     lines = (line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
     return sum(int(value) for name, value in lines if name in ("inactive_file", "active_file"))
+
+
+def allocator_settings() -> dict[str, str]:
+    """For a new process, so that what it holds is close to what it uses.
+
+    By default malloc carves blocks of up to 32 MiB from a heap, where holes can double a case's peak. Mapping large
+    blocks by themselves avoids that, and costs no time if they get huge pages.
+    """
+    with contextlib.suppress(OSError):
+        if "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            return {
+                "MALLOC_MMAP_THRESHOLD_": str(2**21),
+                "MALLOC_TRIM_THRESHOLD_": str(2**24),
+                "THP_MEM_ALLOC_ENABLE": "1",
+            }
+    return {}

@@ -1,15 +1,18 @@
 """Triton's triton_kernels: its fused layer, and the unfused one with our adapter kernels."""
 
+import functools
 from dataclasses import replace
 
 from moecheck.core.case import ALL_ACTIVATIONS, INDEX_LAYOUTS
 from moecheck.core.precision import Precision
 from moecheck.core.supports import Supports
 from moecheck.core.target import PreparedTarget
+from moecheck.fuzz.sizes import usual_need
 from moecheck.optimized import MAX_EXPERTS, ogs
 from moecheck.optimized.ogs import library
 
 _NOTES = library.load()
+_MEMORY = functools.partial(usual_need, copies=5)  # padding, joining and swizzling each make one or two
 _SUPPORTS = Supports(
     dtypes=("bfloat16", "float16"),
     indices=INDEX_LAYOUTS,
@@ -22,6 +25,7 @@ FUSED = PreparedTarget(
     ogs.FusedLayer,
     replace(_SUPPORTS, max_slots=0),
     Precision(rounds={"hidden", "weighted"}),
+    memory=_MEMORY,
     notes=_NOTES,
     devices=("cuda",),
 )
@@ -29,6 +33,7 @@ UNFUSED = PreparedTarget(
     ogs.UnfusedLayer,
     replace(_SUPPORTS, activations=ALL_ACTIVATIONS, max_experts=MAX_EXPERTS, sharded_adapters=True),
     Precision(rounds={"product", "bias", "shrink", "gate_up", "hidden", "down"}),
+    memory=_MEMORY,
     notes=_NOTES,
     devices=("cuda",),
 )

@@ -15,8 +15,9 @@ from moecheck.optimized.launching import on_device
 from moecheck.optimized.ogs.operands import Operand, Routing, fused_activation
 from moecheck.optimized.tiling import choose_tiling
 
-# On Hopper the library loads MXFP4 scales with no mask, for 128 inputs at a time.
-_MXFP4_MULTIPLE = 128
+# On Hopper the library loads MXFP4 scales with no mask, for 128 inputs at a time. Its persistent kernel, which it
+# chooses by the operands alone, needs rows of the output to be 16 bytes apart.
+_MULTIPLES = {"mxfp4": 128, "plain": 8}
 
 
 class FusedLayer:
@@ -25,7 +26,7 @@ class FusedLayer:
     def __init__(self, p: Problem) -> None:
         if p.shared or p.weight_on_input or p.up.format == "fp8":
             raise Unsupported("this back end takes no shared expert, router weight on the input or FP8")
-        self._multiple = _MXFP4_MULTIPLE if p.up.format == "mxfp4" else 1
+        self._multiple = _MULTIPLES[p.up.format]
         self._layer = padded(p, self._multiple, self._multiple)
         if p.local_experts:
             self._gate_up = Operand.of(joined_projection(self._layer, interleaved=True))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from moecheck.core.alignment import Alignment, AlignProblem
+from moecheck.core.errors import Unsupported
 from moecheck.core.supports import Supports
 from moecheck.core.target import FunctionTarget
 from moecheck.targets.vllm import library
@@ -20,6 +21,8 @@ _SUPPORTS = Supports(
 
 @library.translating()
 def align(p: AlignProblem) -> Alignment:
+    if p.token_slot is not None:
+        raise Unsupported("moe_align_block_size knows nothing of slots")
     return Alignment(*_align(p.topk_ids, p.block_size, p.experts, p.expert_map, ignore_invalid_experts=True))
 
 

@@ -15,6 +15,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.supports import Supports
 from moecheck.core.target import PreparedTarget
+from moecheck.fuzz.sizes import usual_need
 from moecheck.targets.vllm import library
 from moecheck.targets.vllm.adapters import Adapters, is_recent
 from moecheck.targets.vllm.library import MOE, call_with_known, find
@@ -85,7 +86,12 @@ def vllm_target(
     changes = of_weights | supports | {"excludes": excludes | dict(supports.get("excludes", {}))}
     layer = functools.partial(_Layer, experts, weights if isinstance(weights, Weights) else WEIGHTS[weights])
     return PreparedTarget(
-        layer, replace(declared, **changes), precision or Precision(tf32=True), notes=library.notes(), devices=("cuda",)
+        layer,
+        replace(declared, **changes),
+        precision or Precision(tf32=True),
+        memory=functools.partial(usual_need, copies=5),
+        notes=library.notes(),
+        devices=("cuda",),
     )
 
 
@@ -98,6 +104,8 @@ class _Layer:
     def __init__(self, experts_class: type, weights: Weights, p: Problem) -> None:
         if p.activation != Activation(p.activation.name):
             raise Unsupported("vLLM's gpt-oss activation has a fixed alpha and limit")
+        if p.slots and not hasattr(experts_class, "set_lora_context"):
+            raise Unsupported(f"{experts_class.__name__} takes no adapters")
         self._multiples, self._activation = weights.multiples(p), _activation(p.activation.name)
         p = padded(p, *self._multiples)
         self._hidden = p.hidden
