@@ -16,7 +16,7 @@ from moecheck.core.chunks import (
 # What an idle worker holds: torch and Triton on the host, and a CUDA context on a card.
 PROCESS_BYTES = {"cpu": 384 * 2**20, "cuda": 640 * 2**20}
 # Small tensors and the allocator's rounding. On the host, freed blocks that malloc cannot reuse come on top.
-_FIXED, _HOST_SLACK = 2**24, 1.15
+_FIXED, _HOST_SLACK = 2**24, 1.05
 
 
 def is_light(case: Case) -> bool:
@@ -33,43 +33,60 @@ def is_light(case: Case) -> bool:
 
 def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] | None = None) -> int:
     """For the problem, its guarded copy, the target and the oracle, beyond what an idle worker holds."""
-    split, T = case.split or Split(), max((case.tokens, *case.calls))
-    whole, rows = case.weight_bytes + _adapter_bytes(case), T * case.hidden * case.item_bytes
-    layer = whole // case.tp_size
-    held = layer + rows * (1 + case.strided_x)
-    # One copy is ours and one the target's. Later calls bring more, and relations bring other adapters too.
-    problem = held * (2 + bool(case.calls) + 2 * case.relations) + 2 * _adapter_bytes(case) * case.relations
-    if case.split:  # and each rank's share, output, truth and σ are kept for the sum
-        problem += (rows + 16 * T * case.hidden) * split.world + layer * split.tp * split.sharded_adapters // 2
-        problem += 2 * held * split.world * (split.transport != "in-turn")
-    need = (target_need or usual_need)(_one_rank(case))
-    if case.stage != "layer" and not (device_type == "cuda" and is_light(case)):
-        # A stage's output has a row for each pair, and its truth, σ and z are all held in float64.
-        problem += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
-    if case.split:  # the target holds one rank's share at a time
-        share = max(map(len, _placement(case))) / case.experts / (1 if split.sharded_adapters else split.tp)
-        problem -= int(layer * (1 - min(1, 2 * share)))
+    T, need = max((case.tokens, *case.calls)), (target_need or usual_need)(_one_rank(case))
+    rows = T * case.hidden * case.item_bytes
+    held = _layer_bytes(case) + rows * (1 + case.strided_x)
+    # The target gets a copy. Later calls bring more, and relations bring other adapters too.
+    copies = held * (1 + bool(case.calls) + 2 * case.relations) + 2 * _adapter_bytes(case) * case.relations
+    at_once = case.tp if case.split and case.split.sharded_adapters else 1  # ranks, each with its share and a copy
+    if case.split:
+        copies = 2 * (_layer_bytes(_one_rank(case)) + rows)
     if device_type == "cuda" and is_light(case):
-        return _FIXED + held * (1 + bool(case.calls) + 2 * case.relations) + need
-    packed = min(
-        need, case.weight_bytes * (case.weight_format == "mxfp4" or not target_need) + _adapter_bytes(case, 16)
-    )  # is taken to stay while the oracle works; the rest lasts for a call
-    judging = problem + packed + 2 * rows + max(need - packed, _oracle_bytes(case, T, device_type))
+        return _FIXED + at_once * (copies + need)
 
-    building = whole * (1 + (case.values in ("constant", "positive", "cancelling")) + (case.tp_size > 1))
-    building += T * (8 * case.hidden + 20 * case.experts)
+    if case.split:
+        kept = (rows + 16 * T * case.hidden + 2 * held * (case.split.transport != "in-turn")) * case.split.world
+        judging = kept + max(at_once * (copies + need), _parts_bytes(case) + _oracle_bytes(case, T, device_type))
+    else:  # what the target has packed stays while the oracle works, and the rest lasts for a call
+        packs = case.weight_format == "mxfp4" or not target_need
+        packed = min(need, case.weight_bytes * packs + _adapter_bytes(case, 16))
+        judging = copies + packed + max(need - packed, _oracle_bytes(case, T, device_type))
+    if case.stage != "layer":  # its output has a row for each pair, whose truth, σ and z are all held in float64
+        judging += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
+    peak = max(_building_bytes(case, T, device_type), held + 2 * rows + judging)
+    return int(_FIXED + peak * (_HOST_SLACK if device_type == "cpu" else 1))
+
+
+def _building_bytes(case: Case, T: int, device_type: str) -> int:
+    copies = 1 + (case.values in ("constant", "positive", "cancelling")) + (case.tp_size > 1)
     largest = max(case.hidden, case.intermediate) * max(min(case.hidden, case.intermediate), *case.ranks, 1)
-    building += 32 * min(GENERATOR_ELEMENTS[device_type], _local_experts(case) * largest)
-    return int(_FIXED + max(building, judging) * (_HOST_SLACK if device_type == "cpu" else 1))
+    temporaries = 32 * min(GENERATOR_ELEMENTS[device_type], _local_experts(case) * largest)
+    return (case.weight_bytes + _adapter_bytes(case)) * copies + T * (8 * case.hidden + 20 * case.experts) + temporaries
+
+
+def _layer_bytes(case: Case) -> int:
+    return case.weight_bytes // case.tp_size + _adapter_bytes(case, tp=case.tp_size)
+
+
+def _parts_bytes(case: Case) -> int:
+    """Of the problems that the ranks are judged on, which are all kept for their sum."""
+    split = case.split or Split()
+    if split.sharded_adapters:  # each is as large as its experts; with all experts, only down is a copy
+        return split.tp * _layer_bytes(case) // (1 if split.ep > 1 else 3)
+    return case.weight_bytes + (
+        split.tp * _adapter_bytes(case, tp=split.tp) if split.ep > 1 else _adapter_bytes(case) // 2
+    )
 
 
 def _local_experts(case: Case) -> int:
     return case.experts if case.local_experts is None else len(case.local_experts)
 
 
-def _adapter_bytes(case: Case, rank_multiple: int = 1) -> int:
+def _adapter_bytes(case: Case, rank_multiple: int = 1, tp: int = 1) -> int:
     rank = case.rank
-    factors = case.slots * _local_experts(case) * (case.hidden + case.intermediate) * (rank + -rank % rank_multiple)
+    factors = (
+        case.slots * _local_experts(case) * (case.hidden + case.intermediate // tp) * (rank + -rank % rank_multiple)
+    )
     return (2 + case.gated) * factors * case.item_bytes
 
 
@@ -77,7 +94,7 @@ def usual_need(case: Case, copies: int = 1) -> int:
     """A target that does not say is taken to pack a copy of the layer in pieces, and keep every stage of every pair."""
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     stages = pairs * (case.hidden + 3 * case.intermediate // case.tp + 3 * case.rank) * case.item_bytes
-    layer = (case.weight_bytes + _adapter_bytes(case, 16)) // case.tp
+    layer = case.weight_bytes // case.tp + _adapter_bytes(case, 16, case.tp)
     return copies * (layer + stages) + min(8 * case.weight_bytes // case.tp, 2**27)
 
 
@@ -116,7 +133,8 @@ def _local_pairs(case: Case) -> float:
 def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     """The factors count the tensors that are alive at once. `benchmarks/memory_estimates.py` checks them."""
     H, k, rank = case.hidden, case.top_k, case.rank
-    I = case.intermediate // (1 if case.split and case.split.sharded_adapters else case.tp)
+    sharded = case.split and case.split.sharded_adapters
+    I = case.intermediate // (1 if sharded else case.tp)
     shared = case.shared_intermediate // case.tp * (case.local_experts is None or 0 in case.local_experts)
     if is_sampled(T, k, H, I, device_type):
         T = SAMPLED_TOKENS
@@ -127,10 +145,13 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     width = k * max(H, I, rank, WITNESSES) + shared
     witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
     activating = (7 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
-    projecting = (4 + case.gated + 3 * case.fp8_activations) * I + 4 * H + 5 * rank
+    projecting = max(
+        (4 + case.gated + 3 * case.fp8_activations) * I + 4 * H + rank,
+        (2 + case.gated) * I + H + (8 if sharded else 3) * rank,
+    )
     in_experts = pairs * (max(activating, projecting) + H * case.weight_on_input)
     in_shared = pairs * ((2 + case.gated) * I + 2 * H) + k * H + 10 * shared + 5 * H * bool(shared)
-    per_token = max(in_experts, in_shared, (k + 6) * H + WITNESSES)
+    per_token = max(in_experts, in_shared, (k + (6 if k > 1 or shared else 3)) * H + WITNESSES)
     groups = 6 * WITNESSES**2 * min(_local_experts(case), witnessed * k)
     item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
     witnesses = item * (WITNESSES * witnessed * per_token + groups)

@@ -10,6 +10,7 @@ from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
 from moecheck.optimized.moe import MoELayer
+from moecheck.optimized.packing import MXFP4_DEPTH
 from moecheck.optimized.routing import route
 
 __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route"]
@@ -20,7 +21,7 @@ def _memory(case: Case) -> int:
     E, H, I, item = len(case.owned_experts), case.hidden, case.intermediate // case.tp_size, case.item_bytes
     rank = case.rank
     rank += -rank % 16
-    weights = case.weight_bytes // case.tp_size
+    weights = E * ((1 + case.gated) * I * (H + -H % MXFP4_DEPTH) + H * (I + -I % MXFP4_DEPTH)) * 17 // 32
     packed = (weights + min(5 * weights, 2**27)) * (case.weight_format == "mxfp4")
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)
