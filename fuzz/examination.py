@@ -15,6 +15,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import Layer, Target
 from moecheck.fuzz.calling import Clock, Ended, in_target, kept, one_call, require_intact
+from moecheck.fuzz.digest import digest
 from moecheck.fuzz.hostile import Guarded
 from moecheck.fuzz.relations import Call, further_calls, sequence_calls
 from moecheck.oracle import Expectation, Verdict
@@ -28,6 +29,7 @@ class Examination:
         """The target runs on `device`, and the oracle where `problem` lies."""
         self.case, self.problem, self._device, self._clock = case, problem, device, clock
         self._expectations: dict[tuple[str, Precision], Expectation | SampledExpectation] = {}
+        self._digest: str | None = None  # of the outputs of the target being examined
 
     def run(self, target: Target) -> Verdict:
         guarded = Guarded(self.problem, self._device)
@@ -36,6 +38,7 @@ class Examination:
             output = kept(layer(guarded.problem), guarded)
         require_intact(guarded)
         verdict = self._expectation(target).judge(output)
+        self._digest = digest(output)
         if verdict.status == "fail":
             return self._with_stage(verdict, target, layer, guarded.problem)
         other = None
@@ -43,7 +46,7 @@ class Examination:
             other = self._repeat(target, layer, guarded, output)
         if other is None:
             other = self._call_again(target, layer, guarded.problem, output)
-        return verdict if other is None else other
+        return replace(verdict if other is None else other, digest=self._digest)
 
     def _repeat(self, target: Target, layer: Layer, guarded: Guarded, first: Tensor) -> Verdict | None:
         with self._in_target():
@@ -78,6 +81,7 @@ class Examination:
                 if replay and call.new_adapters:
                     outputs["a graph's replay"] = kept(replay(guarded.problem), guarded)
             require_intact(guarded)
+            self._digest = digest(outputs["one"], self._digest)
             for what, output in outputs.items():
                 if (verdict := self._judge(target, call, output)).status == "fail":
                     return self._blame(target, call, verdict, what)

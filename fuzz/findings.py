@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 from moecheck.core.case import Case
@@ -118,3 +118,24 @@ def investigate(
         )
         runs, failed = again if failed == runs or again[1] < again[0] else (runs, failed)
     return replace(finding, result=shrunk, runs=runs, failed=failed)
+
+
+def findings_among(
+    results: Iterable[Result], run: Callable[[Case], Result], supports: Supports, seconds: float
+) -> list[Finding]:
+    """Group the failures that no ledger knows, and share `seconds` among the groups for shrinking."""
+
+    def work(result: Result) -> tuple[bool, int]:  # failures with a cause first, so that the others can join them
+        case = result.case
+        return not result.signature, (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate
+
+    findings = Findings()
+    for failure in sorted((each for each in results if each.is_failure and each.known is None), key=work):
+        findings.offer(failure)
+    deadline = time.monotonic() + seconds
+    while findings.waiting:
+        first = findings.waiting[0]
+        kinds = len({each.result.signature for each in findings.waiting})
+        share = 0 if first.result.status == "timeout" else (deadline - time.monotonic()) / kinds
+        findings.settle(investigate(first, run, share, supports, findings.causes))
+    return findings.found

@@ -31,6 +31,9 @@ class Launches:
         for kind in (JITFunction, InterpretedFunction):
             kind.run = self._recording(kind.run)
 
+    def any(self) -> bool:
+        return bool(self._names)
+
     def take(self) -> tuple[list[str], float]:
         """The kernels' names and the seconds of compiling, since the last time."""
         taken = sorted(self._names), self._seconds

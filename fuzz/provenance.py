@@ -22,11 +22,22 @@ def versions() -> dict[str, str]:
     return {"moecheck": moecheck.__version__, "python": platform.python_version(), **found}
 
 
+def _installed_from_source() -> set[str]:
+    """The top-level names of what pip built from a folder or a repository. An editable install lies outside anyway."""
+    names = set()
+    for distribution in importlib.metadata.distributions():
+        origin = distribution.read_text("direct_url.json") or ""
+        if '"dir_info"' in origin or '"vcs_info"' in origin:
+            names |= {file.parts[0].split(".")[0] for file in distribution.files or ()}
+    return names
+
+
 class LoadedCode:
-    """Made before a target is loaded, it follows the target's own package and all that is no installed library."""
+    """Made before a target is loaded, it follows the target's package and all that did not come from an index."""
 
     def __init__(self, target: str) -> None:
         self._place = registered_targets().get(target, target).rpartition(":")[0]
+        self._packages = {self._place.split(".")[0], *_installed_from_source()}
         self._seen = set(sys.modules)
         self._hashes: dict[str, str] = {}
 
@@ -37,7 +48,7 @@ class LoadedCode:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
             if not isinstance(file, str) or not (path := Path(file).resolve()).is_file():
                 continue
-            if name.split(".")[0] == self._place.split(".")[0] or not any(map(path.is_relative_to, _LIBRARIES)):
+            if name.split(".")[0] in self._packages or not any(map(path.is_relative_to, _LIBRARIES)):
                 native = (each for each in path.parent.iterdir() if each.suffix in _NATIVE and each.is_file())
                 for source in (each for each in (path, *native) if str(each) not in self._hashes):
                     self._hashes[str(source)] = hashlib.sha256(source.read_bytes()).hexdigest()

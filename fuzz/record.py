@@ -3,9 +3,12 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -14,9 +17,13 @@ from moecheck.core.errors import InputError
 from moecheck.fuzz.findings import Finding
 from moecheck.fuzz.result import Result
 
+_Line = TypeVar("_Line")
+
 FORMAT_VERSION = 1
-_PARTS = ("run.json", "results.jsonl", "results.torn", "failures", "running")
+_PARTS = ("run.json", "results.jsonl", "results.torn", "failures", "profiles", "running")
 _MAX_FILE_BYTES = 2**22
+# Profiles are kept of the first passes, of each that uses more of its budget than any before, and of some failures.
+_FIRST_PASSES, _OF_EACH_FAILURE, _MOST_PROFILES = 64, 8, 400
 
 
 class Record:
@@ -26,6 +33,8 @@ class Record:
         self.folder, self.results = folder, folder / "results.jsonl"
         self.moved_to: Path | None = None
         self._lock = FileLock(folder / ".lock", timeout=0, thread_local=False)
+        self._profiles: Counter[tuple[str, str]] = Counter()
+        self._most_used = 0.0
 
     def __enter__(self) -> Self:
         try:
@@ -55,7 +64,20 @@ class Record:
 
     def append(self, result: Result) -> None:
         with self.results.open("a") as file:
-            file.write(json.dumps(result.to_dict()) + "\n")
+            file.write(json.dumps(_without_profile(result)) + "\n")
+        if result.profile and self._is_worth_drawing(result):
+            write_json(profile_path(self.folder, result.key), result.profile, indent=None)
+
+    def _is_worth_drawing(self, result: Result) -> bool:
+        kind, used = (result.status, result.signature), result.budget_used or 0
+        if result.status == "pass":
+            worth = self._profiles[kind] < _FIRST_PASSES or used > self._most_used
+            self._most_used = max(self._most_used, used)
+        else:
+            worth = self._profiles[kind] < _OF_EACH_FAILURE
+        if worth := worth and self._profiles.total() < _MOST_PROFILES:
+            self._profiles[kind] += 1
+        return worth
 
     def mend(self) -> None:
         """Move a last line that was cut short to `results.torn`, so that the next result starts a line."""
@@ -68,7 +90,7 @@ class Record:
                 file.truncate(start + len(whole + newline))
 
     def failure_path(self, finding: Finding) -> Path:
-        return self.folder / "failures" / f"{finding.result.case.id}.json"
+        return self.folder / "failures" / f"{finding.result.key}.json"
 
     def save_finding(self, finding: Finding, target: str) -> Path:
         path = self.failure_path(finding)
@@ -79,8 +101,29 @@ class Record:
             "investigated": finding.investigated,
             "pytest": regression_test(finding, target),
         }
-        write_json(path, {"version": FORMAT_VERSION, "target": target, **finding.result.to_dict(), **facts})
+        write_json(path, {"version": FORMAT_VERSION, **_without_profile(finding.result), "target": target, **facts})
         return path
+
+
+def _without_profile(result: Result) -> dict[str, Any]:
+    return {name: value for name, value in result.to_dict().items() if name != "profile"}
+
+
+def profile_path(folder: Path, key: str) -> Path:
+    return folder / "profiles" / f"{key}.json"
+
+
+def read_profile(folder: Path, key: str) -> dict[str, Any] | None:
+    """None for most cases, since a run keeps only some."""
+    if not (path := profile_path(folder, key)).is_file():
+        return None
+    if not isinstance(profile := parse_json(read_small_file(path, "profile"), str(path)), dict):
+        raise InputError(f"{path} must be an object")
+    return profile
+
+
+def replay_command(path: Path, target: str) -> str:
+    return shlex.join(["moecheck", "replay", str(path), "--target", target])
 
 
 def regression_test(finding: Finding, target: str) -> str:
@@ -104,30 +147,41 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 
 def read_results(folder: Path) -> Iterator[Result]:
-    """One at a time. A last line that was cut short is no result."""
+    return read_lines(folder, Result.from_dict)
+
+
+def read_lines(folder: Path, convert: Callable[[Any], _Line]) -> Iterator[_Line]:
+    """Of `results.jsonl`, one at a time. A last line that was cut short is no result."""
     path = folder / "results.jsonl"
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_FILE_BYTES), b""), 1):
-            if not line.strip() or (not line.endswith(b"\n") and len(line) < _MAX_FILE_BYTES):
+            if line.isspace() or (not line.endswith(b"\n") and len(line) < _MAX_FILE_BYTES):
                 continue
             try:
-                yield Result.from_dict(parse_json(line, "it"))
+                yield convert(parse_json(line, "it"))
             except InputError as error:
                 raise InputError(f"line {number} of {path}: {error}") from None
 
 
 def read_findings(folder: Path) -> Iterator[Finding]:
     """Those saved under `failures/`, with no cases counted yet."""
+    return (replace(finding, cases=0) for _, finding in read_saved_failures(folder))
+
+
+def read_saved_failures(folder: Path) -> Iterator[tuple[Path, Finding]]:
     for path in sorted((folder / "failures").glob("*.json")):
         data = parse_json(read_small_file(path, "failure"), str(path))
         if not isinstance(data, dict) or "status" not in data:
             continue  # a bare case that the user put there
         try:
             result, runs, failed = Result.from_dict(data), data.get("runs", 1), data.get("failed", 1)
+            if path.stem != result.key:  # the file of a run with one target names it, though its results do not
+                result = replace(result, target=None)
             if type(runs) is not int or type(failed) is not int or not 1 <= failed <= runs:
                 raise InputError("failed must be a count from 1 to runs")
             original = Case.from_dict(data.get("shrunk_from", data["case"]))
-            yield Finding(result, original, 0, runs, failed, bool(data.get("investigated")))
+            cases = data["cases"] if type(data.get("cases")) is int else 1
+            yield path, Finding(result, original, cases, runs, failed, bool(data.get("investigated")))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
@@ -154,9 +208,9 @@ def read_small_file(path: Path, what: str) -> bytes:
     return content
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
+def write_json(path: Path, data: dict[str, Any], indent: int | None = 2) -> None:
     """The file is whole or as it was, whenever the writer is stopped."""
     path.parent.mkdir(exist_ok=True)
     draft = path.with_suffix(".part")
-    draft.write_text(json.dumps(data, indent=2) + "\n")
+    draft.write_text(json.dumps(data, indent=indent) + "\n")
     draft.replace(path)

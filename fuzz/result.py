@@ -1,6 +1,7 @@
 """What became of one case."""
 
-from dataclasses import asdict, dataclass
+import zlib
+from dataclasses import dataclass, field
 from typing import Any
 
 from moecheck.core.case import Case
@@ -31,6 +32,16 @@ class Result:
     index: int | None = None  # its place in a campaign; None for a saved case
     known: str | None = None  # the entry of the ledger that excuses this failure
     adapter_effects: tuple[float | None, ...] = ()  # of adapters from files: the rms of each one's term over σ
+    accuracy: dict[str, Any] | None = field(default=None, compare=False)  # docs/reports.md defines its figures
+    profile: dict[str, Any] | None = field(default=None, compare=False, repr=False)  # where the errors lie
+    digest: str | None = None  # of the bits of its outputs
+    timing: dict[str, Any] | None = field(default=None, compare=False)  # if the run was timed
+    target: str | None = None  # in a run of several
+
+    @property
+    def key(self) -> str:
+        """The name of its files in a run."""
+        return file_key(self.case.id, self.target)
 
     @property
     def is_failure(self) -> bool:
@@ -41,7 +52,7 @@ class Result:
         return self.status == "pass" or self.is_failure
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"id": self.case.id, "case": self.case.to_dict()}
+        return vars(self) | {"id": self.case.id, "case": self.case.to_dict()}
 
     @classmethod
     def from_dict(cls, data: Any) -> "Result":
@@ -56,10 +67,15 @@ class Result:
         return cls(Case.from_dict(data["case"]), **values)
 
 
+def file_key(case_id: str, target: str | None) -> str:
+    return case_id if target is None else f"{case_id}-{zlib.crc32(target.encode(errors='replace')):08x}"
+
+
 _TYPES: dict[str, Any] = {
-    **dict.fromkeys(("status", "reason", "signature", "known"), str),
+    **dict.fromkeys(("status", "reason", "signature", "known", "digest", "target"), str),
     **dict.fromkeys(("max_z", "rms_z", "budget_used", "seconds", "compile_seconds"), int | float),
     **dict.fromkeys(("wrong_tokens", "sampled_tokens", "estimate_bytes", "peak_bytes", "leaked_bytes", "index"), int),
     "declined": bool,
+    **dict.fromkeys(("accuracy", "profile", "timing"), dict),
     **dict.fromkeys(("kernels", "adapter_effects"), list | tuple),
 }

@@ -23,6 +23,7 @@ from moecheck.fuzz.gauge import Gauge
 from moecheck.fuzz.launches import Launches
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.provenance import LoadedCode, versions
+from moecheck.fuzz.timing import timed
 from moecheck.fuzz.trial import own_error, run_case
 from moecheck.oracle import expect
 
@@ -50,6 +51,7 @@ class _Server:
             lambda: self.send("paused"), lambda: self.send("running" if self._running else "paused")
         )
         self.budget = MemoryBudget.of(self.device, settings["memory"])
+        sys.path[:0] = [folder for folder in settings["path"] if folder not in sys.path]
         self.code = LoadedCode(settings["target"])
         self.target = load_target(settings["target"])
         require_device(self.target, settings["target"], self.device.type)
@@ -83,6 +85,9 @@ class _Server:
                 result = run_case(
                     case, self.target, self.device, budget, self._clock, self.processes, request["margin"]
                 )
+                # The interpreter's times say nothing about a kernel's.
+                if request["timed"] and (self.device.type == "cuda" or not self.launches.any()):
+                    result = timed(result, self.target, self.device, self._clock)
             except InputError:
                 raise
             except Exception as error:

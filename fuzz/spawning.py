@@ -19,15 +19,19 @@ _START = (
 )
 
 
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Runs a module of this very moecheck, whatever else is on the path."""
+    home = Path(moecheck.__file__).parent.parent
+    # -P keeps the user's folder from shadowing libraries.
+    return [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _START, *arguments, module, str(home)]
+
+
 def spawn(module: str, environment: dict[str, str], **options: Any) -> tuple[subprocess.Popen[bytes], Connection]:
     """The module finds the connection's descriptor in `sys.argv[1]`. The user's own `environment` settings win."""
     ours, theirs = multiprocessing.Pipe()
-    home = Path(moecheck.__file__).parent.parent
-    # -P keeps the user's folder from shadowing libraries.
-    command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _START, str(theirs.fileno()), module, str(home)]
     with theirs:
         process = subprocess.Popen(
-            command,
+            module_command(module, str(theirs.fileno())),
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             env=allocator_settings() | environment | dict(os.environ),

@@ -15,6 +15,7 @@ from moecheck.core.stages import RouteProblem, Stage
 from moecheck.core.target import Target
 from moecheck.core.tensors import named_tensors
 from moecheck.fuzz.calling import Clock, Ended, in_target, kept, require_intact
+from moecheck.fuzz.digest import digest
 from moecheck.fuzz.hostile import Guarded
 from moecheck.oracle import Verdict
 
@@ -51,14 +52,18 @@ STAGES = {
 }
 
 
+def stage_of(target: Target, case: Case) -> Stage:
+    own = getattr(target, "stage", None)
+    return own if isinstance(own, Stage) else STAGES[case.stage]
+
+
 class StageExamination:
     def __init__(self, case: Case, home: torch.device, device: torch.device, clock: Clock) -> None:
         """The target runs on `device`, and the oracle on `home`."""
         self._case, self._home, self._device, self._clock = case, home, device, clock
 
     def run(self, target: Target) -> Verdict:
-        own = getattr(target, "stage", None)
-        stage = own if isinstance(own, Stage) else STAGES[self._case.stage]
+        stage = stage_of(target, self._case)
         problem = stage.problem(self._case, self._home)
         guarded = Guarded(problem, self._device)
         with in_target(self._device, self._clock):
@@ -68,6 +73,10 @@ class StageExamination:
             first, *others = [kept(layer(guarded.problem), guarded) for _ in range(calls)]
         require_intact(guarded)
         verdict = _judged(stage, problem, first, target)
+        # Two right alignments differ only where they are free to, so their counts stand for them.
+        verdict = replace(
+            verdict, digest=digest(first[2].long().flatten() if stage.name == "align" and verdict else first)
+        )
         if verdict.status == "fail" or not others or _same_bits(first, others[0]):
             return verdict
         if (again := _judged(stage, problem, others[0], target)).status == "fail":

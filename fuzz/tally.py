@@ -7,6 +7,11 @@ from moecheck.fuzz.result import STATUSES, Result
 _MOST_REASONS = 40
 
 
+def reason_in_general(reason: str) -> str:
+    """Why a case was not judged, without what is peculiar to that case."""
+    return reason.partition(" on tokens ")[0].partition(" of values: ")[0]
+
+
 class Tally:
     def __init__(self) -> None:
         self._statuses: Counter[str] = Counter()
@@ -36,7 +41,7 @@ class Tally:
         if result.status in ("pass", "fail"):
             self.kernels.update(result.kernels)
         if not result.is_judged:
-            key = result.status, result.reason.partition(" on tokens ")[0].partition(" of values: ")[0]
+            key = result.status, reason_in_general(result.reason)
             self.reasons[
                 key if key in self.reasons or len(self.reasons) < _MOST_REASONS else (result.status, "other reasons")
             ] += 1

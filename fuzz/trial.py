@@ -117,4 +117,7 @@ def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:
         budget_used=verdict.budget_used,
         sampled_tokens=verdict.sampled,
         adapter_effects=verdict.adapter_effects if case.adapters else (),
+        accuracy=verdict.accuracy,
+        profile=verdict.profile,
+        digest=verdict.digest,
     )

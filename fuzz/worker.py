@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -30,6 +31,7 @@ class Worker:
     """Judges cases one at a time, and replaces its process when that dies. Use it in a `with` block.
 
     `number` chooses among several cards. At most `echo` bytes of what the target prints go on to stderr.
+    With `timed`, a case that passes is timed too. `path` adds to the folders in which modules are looked for.
     """
 
     def __init__(
@@ -41,10 +43,12 @@ class Worker:
         number: int = 0,
         threads: int | None = None,
         echo: int = 2**20,
+        timed: bool = False,
+        path: Sequence[str] = (),
     ) -> None:
-        self.target, self._timeout, self._echo = target, timeout, echo
+        self.target, self._timeout, self._echo, self._timed = target, timeout, echo, timed
         limit = parse_bytes(memory) if memory else None
-        self._settings = {"target": target, "device": device, "memory": limit, "number": number}
+        self._settings = {"target": target, "device": device, "memory": limit, "number": number, "path": list(path)}
         # Threads that spin while they wait make the oracle's many small steps a hundred times slower on a busy machine.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._process: subprocess.Popen[bytes] | None = None
@@ -83,7 +87,8 @@ class Worker:
             return Result(case, status, reason, signature, seconds=time.monotonic() - began)
 
         try:
-            self._connection.send_bytes(json.dumps({"case": case.to_dict(), "limit": limit, "margin": margin}).encode())
+            request = {"case": case.to_dict(), "limit": limit, "margin": margin, "timed": self._timed}
+            self._connection.send_bytes(json.dumps(request).encode())
             while True:
                 start = time.monotonic()
                 arrived = self._connection.poll(_GLANCE)

@@ -26,6 +26,9 @@ _HOMES = {
     "fuzz.asserting": ["assert_passes"],
     "oracle": ["Verdict", "assert_correct", "expect", "judge", "judge_alignment", "judge_routing"],
     "oracle.stages": ["judge_activation", "judge_combination", "judge_lora", "judge_projection"],
+    "plugin.suites": ["suite"],
+    "reports.report": ["Report"],
+    "reports.tolerances": ["tolerances"],
     "targets.vllm.experts": ["vllm_target"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -16,11 +16,13 @@ from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.oracle import budget
+from moecheck.oracle.accuracy import accuracy, figure
 from moecheck.oracle.diagnosis import explain
 from moecheck.oracle.location import first_departure, locate
 from moecheck.oracle.panel import Panel, standardized
 from moecheck.oracle.pieces import Piece, Subject
 from moecheck.oracle.probes import probe_steps
+from moecheck.oracle.profile import profile
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, worst
 from moecheck.oracle.verdict import Verdict, name_indices
@@ -100,7 +102,7 @@ class Expectation:
 
     @torch.no_grad()
     def judge(self, output: Any, diagnose: bool = True) -> Verdict:
-        """`diagnose=False` leaves a failure without its diagnosis, which costs more than the verdict."""
+        """`diagnose=False` leaves out the figures for reports, and a failure's diagnosis, which is dear."""
         if fault := wrong_form(output, self.problem.x.new_empty(()).expand(self.truth.shape)):
             return Verdict("fail", fault, "form", cause="form")
         if not output.numel():
@@ -127,6 +129,8 @@ class Expectation:
         used, test, index = worst(scores)
         used = max(used, float(ratios.max()))
         verdict = Verdict("pass", max_z=float(z.abs().max()), rms_z=float(z.square().mean().sqrt()), budget_used=used)
+        if diagnose:
+            verdict = self._measured(verdict, output, z, usable)
         if used > 1:
             wrong, subject = torch.where(ratios > 1)[0], ""
             if not len(wrong) and test.members is not None:  # no token is wrong by itself
@@ -153,6 +157,16 @@ class Expectation:
         """A sentence on the first of a target's intermediates that is wrong for those tokens."""
         p = self.problem
         return first_departure(p, self.contract, shown, tokens) if isinstance(p, Problem) else ""
+
+    def _measured(self, verdict: Verdict, output: Tensor, z: Tensor, usable: Tensor) -> Verdict:
+        panel = self.panel
+        # Tokens that the witnesses did not examine are given the worst that they showed on any other.
+        reach = (self.sigma * panel.reach.max()).index_copy_(0, self.sample, panel.reach * panel.sigma)
+        figures = accuracy(output, self.truth, reach, usable)
+        if figures and (seen := panel.adapter_error_seen(z[self.sample])):
+            figures["adapter_error_seen"] = figure(seen)
+        picture = profile(self.problem, z, panel.element_limit, panel.histogram) | {"sampled": bool(self.numbers)}
+        return replace(verdict, accuracy=figures, profile=picture)
 
     @functools.cached_property
     def _probe_steps(self) -> Tensor | None:

@@ -10,11 +10,13 @@ from moecheck import reference
 from moecheck.oracle.directions import Directions, directions
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.pieces import Subject
+from moecheck.oracle.profile import histogram
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, element_limit, fit_limits, group_limits
 from moecheck.oracle.witnesses import routing_weight_errors, witness_outputs
 
 COLUMN_BLOCK = 16  # the narrowest tile of any matmul
+_NO_TERM = 1e6  # a term this far below the noise is float64's rounding: that adapter is zero
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Panel:
     element_limit: float
     group_limits: tuple[Tensor, ...]  # of tokens, of sets, of column blocks
     fit_limits: tuple[Tensor, ...]  # of tokens, of sets, of experts' shares
+    histogram: Tensor  # of the witnesses' z
+    reach: Tensor  # [T, H]: the largest |z| of any witness
 
     @classmethod
     def convene(
@@ -74,10 +78,20 @@ class Panel:
             element_limit(all_tokens * p.hidden),
             tuple(map(group_limits, grams, groups)),
             limits,
+            histogram(z),
+            torch.maximum(z.amax(1), -z.amin(1)),
         )
 
     def z(self, output: Tensor) -> Tensor:
         return standardized(output, self.truth, self.sigma).masked_fill_(~self.usable[:, None], 0)
+
+    def adapter_error_seen(self, z: Tensor) -> float | None:
+        """The least share by which any one projection's adapter term, made larger or smaller, would fail a fit."""
+        chosen = [n for n, name in enumerate(self.directions.names) if name.endswith(".adapter")]
+        scaled = self.scaled[:, chosen]
+        slack = self.fit_limits[1][:, chosen] + (self.sets @ (scaled @ z[:, :, None])[:, :, 0]).abs()
+        shares = (slack / (self.sets @ scaled.square().sum(2))).amin(0).tolist()
+        return max((share for share in shares if share < _NO_TERM), default=None)
 
     def scores(self, z: Tensor) -> list[Scores]:
         """The tests of single tokens come first, and are the ones without `members`."""

@@ -1,8 +1,8 @@
 """What the oracle answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Verdict:
     budget_used: float | None = None  # the largest statistic over its limit; above 1 fails
     sampled: int | None = None  # how many tokens were judged, if not all
     adapter_effects: tuple[float | None, ...] = ()  # of a pass: the rms of each slot's term over σ, if it had tokens
+    # For reports; docs/reports.md describes them.
+    accuracy: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    profile: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    digest: str | None = field(default=None, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.status == "pass"

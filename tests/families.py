@@ -29,10 +29,10 @@ FAMILIES = {
 }
 
 
-def small_model(family, dtype):
+def small_model(family, dtype, **changes):
     """A model whose layer 1 has experts, with weights large enough to reach gpt-oss's clamp."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_COMMON, **FAMILIES[family][0])
+    config = transformers.AutoConfig.for_model(family, **(_COMMON | FAMILIES[family][0] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").to(dtype).eval()
     for name, tensor in moe_block(model).state_dict().items():
         tensor.normal_(std=0.5 if "gate_up_proj" in name else 0.15)

@@ -72,6 +72,30 @@ def test_gpt_oss_in_mxfp4(tmp_path, device, budget):
     assert run_case(replace(case, dtype="bfloat16"), optimized.TARGET, device, budget).status == "pass"
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_deepseek_in_block_fp8(fused, tmp_path):
+    model = small_model("deepseek_v3", torch.float32, hidden_size=160, moe_intermediate_size=256, n_routed_experts=8)
+    model.save_pretrained(tmp_path, save_original_format=not fused)
+    tensors, experts = load_file(tmp_path / "model.safetensors"), moe_block(model).experts
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+        *others, out, inputs = tensors[name].shape
+        scales = tensors[f"{name}_scale_inv"] = (1 + torch.rand(*others, -(-out // 128), -(-inputs // 128))) / 256
+        dense = tensors[name].float() * torch.kron(scales, torch.ones(128, 128))[..., :out, :inputs]
+        *_, e, part, _ = name.split(".")
+        if fused:
+            experts.get_parameter(name.split(".")[-1]).data = dense
+        elif part == "down_proj":
+            experts.down_proj.data[int(e)] = dense
+        else:
+            experts.gate_up_proj.data[int(e)].chunk(2)[part == "up_proj"].copy_(dense)
+    save_file(tensors, tmp_path / "model.safetensors")
+    p = build(only_case(tmp_path)).without_adapters()
+    theirs = experts(p.x, p.topk_ids.long(), p.topk_weights)
+    assert p.gate.format == "fp8"
+    assert (reference.layer(p) - theirs).norm() < 1e-5 * theirs.norm()
+
+
 def test_only_the_chosen_experts_files_are_opened(mixtral, tmp_path):
     whole = build(only_case(mixtral))
     shutil.copytree(mixtral, tmp_path, dirs_exist_ok=True)

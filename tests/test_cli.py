@@ -108,7 +108,9 @@ def test_bad_input_exits_with_2_and_its_cause(arguments, message, moecheck):
 def test_doctor_runs_each_target(moecheck):
     done = moecheck("doctor")
     assert done.returncode == 0
-    assert [line.split() for line in done.stdout.splitlines()[-2:]] == [["optimized", "pass"], ["torch-loop", "pass"]]
+    said = dict(line.split(None, 1) for line in done.stdout.partition("small case:\n")[2].splitlines())
+    assert all(said[name].startswith("pass") for name in ("optimized", "optimized-lora", "torch-loop", "transformers"))
+    assert said["vllm-marlin"].startswith(("pass", "cannot run: vLLM"))
 
 
 def test_faults_compares_the_rules(moecheck):
@@ -141,5 +143,6 @@ def test_bench_times_only_what_passes(moecheck):
 
 
 def test_the_command_line_loads_without_torch():
-    code = "import sys, moecheck.cli; sys.exit('torch' in sys.modules)"
+    code = "import sys; from moecheck.cli import bench, check, doctor, exchange, faults, fuzz, report; "
+    code += "import moecheck.reports.report; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

@@ -5,6 +5,7 @@ from typing import Any
 
 from moecheck.core.case import Case
 from moecheck.core.host import parse_bytes
+from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.resuming import Numbers
@@ -18,6 +19,10 @@ from moecheck.fuzz.sizes import PROCESS_BYTES
 # Idle workers may be charged up to this share of --memory. An unsteered case fits the rest, however many there are.
 MOST_FOR_PROCESSES = 3 / 4
 _MOST_MARGIN = 4
+
+
+def unsteered_space(supports: Supports, pins: Pins, budget: int, distributed: int = 0) -> Space:
+    return Space(supports, pins, int((1 - MOST_FOR_PROCESSES) * budget), processes=distributed)
 
 
 class Agenda:
@@ -37,8 +42,7 @@ class Agenda:
         if settings.steer:
             self._space = Space(self.supports, settings.pins, self.limit, (device_type,), settings.distributed)
         else:
-            room = int((1 - MOST_FOR_PROCESSES) * self.budget)
-            self._space = Space(self.supports, settings.pins, room, processes=settings.distributed)
+            self._space = unsteered_space(self.supports, settings.pins, self.budget, settings.distributed)
         _ = self._space.smallest  # raises if there is no case at all
         required = account.limits.required_kernels
         self._steering = Steering(self._space, self.size, seed, account.coverage, required) if settings.steer else None

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.record import Record, read_description, read_findings, read_results
+from moecheck.fuzz.record import Record, read_description, read_findings, read_profile, read_results
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import survey
 
@@ -37,8 +38,9 @@ def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str
     for finding in (each for folder in folders for each in read_findings(folder)):
         if not any(each.explains(finding.result) for each in findings.found):
             findings.found.append(finding)
-    for result in (each for folder in folders for each in read_results(folder)):
-        record.append(account.add(result))
+    for folder in folders:
+        for result in read_results(folder):
+            record.append(account.add(replace(result, profile=read_profile(folder, result.key))))
     findings.settle_unshrunk()
     findings.found = [each for each in findings.found if each.cases]
     for finding in findings.found:

@@ -21,7 +21,7 @@ def obstacle(old: dict[str, Any], new: dict[str, Any]) -> str:
         if old["settings"].get(name) != value and not (name == "seed" and value is None):
             return f"its {name} was different"
     for name in ("device", "versions", "supports", "commit", "target_notes"):
-        if old.get(name) != new[name]:
+        if old.get(name) != new.get(name):
             return f"its {name} differed"
     for file, digest in old["code"].items():
         path = Path(file)

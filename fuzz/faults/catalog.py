@@ -19,7 +19,8 @@ class Fault:
     description: str
     causes: tuple[str, ...]  # the diagnoses that would be true of its outputs
     layer: Any  # the class of a layer with the fault; its `twin` is the same layer without
-    # "cpu" if on a GPU it would corrupt the process; "cuda" if only a GPU can show it; "large" if only a huge case
+    # "cpu" if on a GPU it would corrupt the process; "cuda" if only a GPU can show it; "large" if only a huge case;
+    # "files" if only a case with adapters from files
     needs: str = ""
     held_out: bool = False
 

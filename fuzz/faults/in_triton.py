@@ -160,7 +160,7 @@ class UnmaskedStore(TritonLayer):
     fault = "unmasked-store"
 
 
-@planted("bounds", "", "inputs missing")
+@planted("bounds", "", "inputs missing", "expert missing")  # with K under one tile, nothing of an expert is left
 class KTailDropped(TritonLayer):
     """The loop over K rounds down."""
 

@@ -105,11 +105,11 @@ def on_random_case(seed: int, names: tuple[str, ...], device: str) -> list[Sight
         if fault.layer.supports.refusal(case) or (issubclass(fault.layer, TritonLayer) and seed % TRITON_EVERY):
             continue
         try:
-            output = _second_call(fault.layer, p)
+            output = second_call(fault.layer, p)
         except (interpreter.OutOfBounds, RuntimeError, ZeroDivisionError):  # stopped with no output for a rule to judge
             continue
         if fault.layer.twin not in twins:
-            right = _second_call(fault.layer.twin, p)
+            right = second_call(fault.layer.twin, p)
             twins[fault.layer.twin] = right, rejections(right, fault.layer)
         right, false_alarms = twins[fault.layer.twin]
         if not torch.equal(output, right):
@@ -126,7 +126,7 @@ def fault_size(output: Tensor, right: Tensor, noise: Tensor) -> float:
     return float(torch.where(change > 0, change / noise, 0).max())
 
 
-def _second_call(layer_type: type[Any], p: Problem) -> Tensor:
+def second_call(layer_type: type[Any], p: Problem) -> Tensor:
     """The output for `p` of a layer that has had other adapters and another token map, so that stale state shows."""
     with PoisonedAllocations():
         if issubclass(layer_type, TritonLayer):  # it keeps no state

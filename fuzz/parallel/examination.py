@@ -9,6 +9,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.problem import Problem
 from moecheck.core.target import Target
 from moecheck.fuzz.calling import Clock
+from moecheck.fuzz.digest import digest
 from moecheck.fuzz.parallel.in_turn import run_in_turn
 from moecheck.fuzz.parallel.parts import describe_rank, owed_by
 from moecheck.fuzz.parallel.processes import RankProcesses
@@ -44,4 +45,5 @@ class SplitExamination:
         verdict = expect_sum(whole, parts).judge(total)
         if verdict.status == "fail":
             return replace(verdict, reason=f"Each rank's part passes, but not their sum. {verdict.reason}")
-        return max([verdict, *verdicts], key=lambda each: (not each, each.budget_used or 0))
+        nearest = max([verdict, *verdicts], key=lambda each: (not each, each.budget_used or 0))
+        return replace(nearest, accuracy=verdict.accuracy, profile=verdict.profile, digest=digest(list(outputs)))

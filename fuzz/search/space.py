@@ -168,7 +168,8 @@ class _Draft:
         self._space, self._pick, self._scale, self.case = space, pick, scale, space.smallest
         self._supports, self._pins, self._watch_memory = space.supports, space.pins, watch_memory
         # Pins and a target's multiples may by themselves be past the scale's limits.
-        pinned = replace(self.case, tokens=max(self._pins.tokens, default=8), ranks=self.case.ranks or (8,))
+        tokens = max(self._pins.tokens, default=8)
+        pinned = self.case.at_stage(self.case.stage, tokens=tokens, ranks=self.case.ranks or (8,))
         self._limits = [max(limit, 8 * least) for limit, least in zip(_WORK[scale], _work(pinned), strict=True)]
 
     def finish(self) -> Case:

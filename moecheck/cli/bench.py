@@ -42,6 +42,8 @@ def bench(
         raise InputError("bench needs a GPU: the interpreter's times say nothing about a kernel's")
     torch.cuda.set_device(gpu)
     targets = {name: load_target(name) for name in target or ("optimized", "torch-loop")}
+    if stages := [name for name, each in targets.items() if each.supports.stage != "layer"]:
+        raise InputError(f"bench times whole layers, and {stages[0]} is one stage")
     ceilings = Ceilings.measure(torch.bfloat16)
     say(f"{describe_device(gpu)}: measured {ceilings}")
     say("Microseconds from routing results to summed output: median ± interquartile range of 15, L2 flushed.")

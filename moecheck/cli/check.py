@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,10 +17,11 @@ from moecheck.cli import options
 from moecheck.cli.display import TABLE_HEAD, console, say, show_finding, show_target, show_verdict, table_row
 from moecheck.cli.options import Device, Memory, MinJudged, Out, TargetName, Timeout, pin
 from moecheck.core.case import AdapterFile
+from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.campaign.ledger import Ledger
-from moecheck.fuzz.findings import Findings, investigate
+from moecheck.fuzz.findings import findings_among
 from moecheck.fuzz.record import Record, read_case
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.tally import Tally
@@ -75,16 +75,20 @@ def check(
     ] = None,
     min_judged: MinJudged = "90%",
     shrink_time: Annotated[float, Option(min=0, help="Seconds spent on making failing cases smaller.")] = 15,
+    timed: Annotated[bool, Option("--time", help="Also time each case that passes, for a report.")] = False,
 ) -> None:
     """Judge a target on the standard cases, or on a model's layer."""
     given = options.fields(dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations)
     pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given | {"seed": seed})
     layers, needed = options.integers(layer, "--layer"), options.share(min_judged, "--min-judged")
     known = Ledger.named(ledger, target)
-    new_worker = functools.partial(Worker, target, device, case_timeout, memory, threads=None if model else 1)
+    if timed and workers not in (None, 1):
+        raise InputError("--time needs one worker: several would slow each other")
+    threads = None if model else 1
+    new_worker = functools.partial(Worker, target, device, case_timeout, memory, threads=threads, timed=timed)
     with new_worker() as worker:
         # The interpreter is slow and uses one core. A GPU is quick, and a model's layer wants the memory.
-        shared_out = worker.info["device_type"] == "cpu" and not model and not memory
+        shared_out = worker.info["device_type"] == "cpu" and not model and not memory and not timed
         count = workers or (min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS) if shared_out else 1)
         helpers = [new_worker(number=number) for number in range(1, count)]
         supports = Supports(**worker.info["supports"])
@@ -137,15 +141,16 @@ def _run(
         for result in results:
             tally.add(result)
         _show_adapter_effects(results)
-        shortfall = tally.shortfall(min_judged)
-        status = 1 if tally.failures else 2 if shortfall else 0
+        complaints = [*filter(None, [tally.shortfall(min_judged)])]
+        status = 1 if tally.failures else 2 if complaints else 0
         if record:
-            record.describe(facts | worker.info | {"counts": tally.counts, "exit_status": status})
+            ending = {"counts": tally.counts, "complaints": complaints, "exit_status": status}
+            record.describe(facts | worker.info | ending)
         if tally.failures:
             _report_failures(worker, results, record or Record(Path(tempfile.mkdtemp(prefix="moecheck-"))), shrink_time)
     for name, times in tally.known.items():
         say(f"known ×{times}: {name}", "yellow")
-    show_verdict(tally, status, worker.target, worker.info["device"], [*filter(None, [shortfall]), *_gaps(results)])
+    show_verdict(tally, status, worker.target, worker.info["device"], [*complaints, *_gaps(results)])
     return status
 
 
@@ -195,19 +200,6 @@ def _gaps(results: list[Result]) -> list[str]:
 
 
 def _report_failures(worker: Worker, results: list[Result], record: Record, seconds: float) -> None:
-    def work(result: Result) -> tuple[bool, int]:  # failures with a cause first, so that the others can join them
-        case = result.case
-        return not result.signature, (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate
-
-    findings, supports = Findings(), Supports(**worker.info["supports"])
-    for failure in sorted((each for each in results if each.is_failure and each.known is None), key=work):
-        findings.offer(failure)
-    deadline = time.monotonic() + seconds
-    while findings.waiting:
-        first = findings.waiting[0]
-        kinds = len({each.result.signature for each in findings.waiting})
-        share = 0 if first.result.status == "timeout" else (deadline - time.monotonic()) / kinds
-        findings.settle(investigate(first, worker.run, share, supports, findings.causes))
-    for finding in findings.found:
+    for finding in findings_among(results, worker.run, Supports(**worker.info["supports"]), seconds):
         seen = next(each for each in results if each.case == finding.original)
         show_finding(worker.target, finding, record.save_finding(finding, worker.target), seen)

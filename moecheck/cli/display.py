@@ -1,7 +1,5 @@
 """Results on a terminal. Text that came from a user or a target is shown as text, never as markup or escapes."""
 
-import re
-import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,23 +9,28 @@ from rich.console import Console
 from rich.text import Text
 
 from moecheck.fuzz.findings import Finding
-from moecheck.fuzz.record import regression_test
+from moecheck.fuzz.record import regression_test, replay_command
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.tally import Tally
+from moecheck.reports.blocks import showable
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _COLOURS = {"pass": "green", "fail": "bold red", "crash": "bold red", "timeout": "bold red"}
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 TABLE_HEAD = Text(f"{'status':<13}{'budget':>7}{'max z':>8}{'rms z':>8}{'time':>7}  case", "dim")
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text), style)
+    return Text(showable(text), style)
 
 
 def say(text: str = "", style: str = "") -> None:
     console.print(plain(text, style))
+
+
+def remark(text: str) -> None:
+    """For a command whose standard output is a document."""
+    Console(stderr=True, soft_wrap=True).print(plain(text))
 
 
 def complain(text: str) -> None:
@@ -41,6 +44,7 @@ def status_text(status: str, width: int = 0) -> Text:
 def table_row(result: Result) -> Text:
     figures = f"{_figure(result.budget_used):>7}{_figure(result.max_z):>8}{_figure(result.rms_z):>8}"
     sampled = f"  (judged on a sample of {result.sampled_tokens} tokens)" if result.sampled_tokens else ""
+    sampled += f"  {result.timing['microseconds']:,.0f} µs" if result.timing else ""
     return Text.assemble(status_text(result.status, 13), f"{figures}{result.seconds:>6.1f}s  {result.case}{sampled}")
 
 
@@ -69,7 +73,7 @@ def show_finding(target: str, finding: Finding, path: Path, shown: Result | None
         say("  Not shrunk yet: resuming the campaign does that.", "yellow")
     if shrunk:
         say(f"  Shrunk to {finding.result.case}" if shown else f"  Shrunk from {finding.original}")
-    say("  " + shlex.join(["moecheck", "replay", str(path), "--target", target]) + "\n")
+    say("  " + replay_command(path, target) + "\n")
     if shown is None:
         say(textwrap.indent(regression_test(finding, target), "    "), "dim")
 

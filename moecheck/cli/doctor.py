@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -11,8 +12,14 @@ from moecheck.cli.options import Device
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.host import format_bytes
+from moecheck.core.pins import Pins
 from moecheck.core.presets import PRESETS
+from moecheck.core.supports import Supports
 from moecheck.fuzz.worker import Worker
+from moecheck.runs.planning import plan
+
+if TYPE_CHECKING:
+    import torch
 
 _PACKAGES = {
     "torch": "",
@@ -20,8 +27,10 @@ _PACKAGES = {
     "numpy": "",
     "cuda-bindings": "for the CUDA alignment; without it the Triton one serves",
     "huggingface_hub": "for --model with a hub id",
-    "transformers": "for --prompt",
+    "transformers": "for --prompt, and the transformers targets",
+    "peft": "for the transformers targets",
 }
+_WIDTH, _PLAIN = 24, Case(4, 256, 256, 4, 2)
 
 
 def doctor(device: Device = "auto") -> None:
@@ -29,25 +38,42 @@ def doctor(device: Device = "auto") -> None:
     say(f"moecheck {__version__} on Python {platform.python_version()}\n")
     for name, purpose in _PACKAGES.items():
         try:
-            say(f"{name:<17}{importlib.metadata.version(name)}")
+            say(f"{name:<{_WIDTH}}{importlib.metadata.version(name)}")
         except importlib.metadata.PackageNotFoundError:
-            say(f"{name:<17}missing: pip install {name}" + (f"  ({purpose})" if purpose else ""), "yellow")
+            say(f"{name:<{_WIDTH}}missing: pip install {name}" + (f"  ({purpose})" if purpose else ""), "yellow")
 
     from moecheck.core.device import describe_device, pick_device
     from moecheck.core.loading import registered_targets
     from moecheck.core.memory import MemoryBudget
 
     chosen = pick_device(device)
-    say(f"\n{'device':<17}{describe_device(chosen)}")
-    say(f"{'memory budget':<17}{format_bytes(MemoryBudget.of(chosen).limit)}")
-    say(f"{'presets':<17}{', '.join(PRESETS)}\n\nEach registered target, on one small case:")
+    say(f"\n{'device':<{_WIDTH}}{describe_device(chosen)}")
+    say(f"{'memory budget':<{_WIDTH}}{format_bytes(MemoryBudget.of(chosen).limit)}")
+    say(f"{'presets':<{_WIDTH}}{', '.join(PRESETS)}\n\nEach registered target, on one small case:")
     findings = {}
     for name in registered_targets():
         try:
-            with Worker(name, device) as worker:
-                result = worker.run(Case(4, 256, 256, 4, 2, ranks=(16,)))
-            findings[name] = f"{result.status}: {result.reason}" if result.reason else result.status
+            findings[name] = _try(name, chosen)
         except InputError as error:
-            findings[name] = f"cannot run: {error}"
-        say(f"{name:<17}{findings[name]}", "green" if findings[name] == "pass" else "yellow")
+            findings[name] = f"cannot run: {str(error).removeprefix(f'{name}: ')}"
+        say(f"{name:<{_WIDTH}}{findings[name]}", "green" if findings[name].startswith("pass") else "yellow")
     raise typer.Exit(0 if findings["optimized"] == "pass" else 1)
+
+
+def _try(name: str, device: "torch.device") -> str:
+    """Built-in targets run in this process, which saves starting one for each. Any other might end it."""
+    from moecheck.core.loading import is_built_in, load_target, require_device
+    from moecheck.fuzz.trial import run_case
+
+    if is_built_in(name):
+        target = load_target(name)
+        require_device(target, "it", device.type)
+        result, notes = run_case(_small_case(target.supports), target, device), getattr(target, "notes", ())
+    else:
+        with Worker(name, str(device)) as worker:
+            result, notes = worker.run(_small_case(Supports(**worker.info["supports"]))), worker.info["target_notes"]
+    return result.status + f": {result.reason}" * bool(result.reason) + "".join(f"  ({note})" for note in notes[:1])
+
+
+def _small_case(supports: Supports) -> Case:
+    return next((case for case in plan(Pins(), "cpu", supports=supports).cases if not supports.refusal(case)), _PLAIN)

@@ -31,7 +31,7 @@ def measure(
     say(f"device  {describe_device(device)}")
     names = tuple(fault.name for fault in faults if measuring.runs_on(fault, device.type))
     if others := [fault.name for fault in faults if fault.name not in names]:
-        say(f"not run on this device: {', '.join(others)}", "yellow")
+        say(f"not run, since they need another device, a huge case or adapter files: {', '.join(others)}", "yellow")
     sound, on = True, str(device)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (on,)) as pool:
         if standard:

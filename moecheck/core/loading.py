@@ -41,6 +41,10 @@ def registered_targets() -> dict[str, str]:
     return _BUILT_IN | {entry.name: entry.value for entry in entries if entry.name not in _BUILT_IN}
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
 def load_target(name: str) -> Target:
     """Load `path/to/file.py:attribute`, `package.module:attribute`, or a registered name."""
     registered = registered_targets()

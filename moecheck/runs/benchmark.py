@@ -6,13 +6,13 @@ import torch
 
 from moecheck.core.case import Case
 from moecheck.core.errors import Unsupported
-from moecheck.core.graphs import capture, waits_for_device
 from moecheck.core.problem import Problem
+from moecheck.core.stopwatch import Timing, time_layer
 from moecheck.core.target import Target
 from moecheck.files.building import build
 from moecheck.fuzz.calling import out_of_memory
 from moecheck.oracle import Expectation, expect
-from moecheck.runs.timing import Ceilings, Timing, time_call
+from moecheck.runs.timing import Ceilings
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,6 @@ def measure(
 
 
 def _measure_one(target: Target, p: Problem, expectation: Expectation) -> Entry:
-    layer = target.prepare(p)
-    outputs = [layer(p)]
-
-    def call() -> None:
-        outputs[0] = layer(p)
-
-    in_graph = not waits_for_device(call)
-    timing = time_call(capture(call).replay if in_graph else call)
-    verdict = expectation.judge(outputs[0])  # the output of the very call that was timed
+    timing, in_graph, output = time_layer(target.prepare(p), p, p.x.device)
+    verdict = expectation.judge(output)  # of the very call that was timed
     return Entry(verdict.status, verdict.reason, timing if verdict else None, in_graph)

@@ -43,8 +43,8 @@ def plan(
         raise InputError(f"the {stage} stage is judged on generated values: --model can only be a preset")
     tokens = pins.tokens or _MODEL_TOKENS[device_type]
     if not model:
-        base = Plan(tuple(_fitted(case, pins) for case in standard_cases(stage)))
-    elif preset:
+        return Plan(moved_standard_cases(standard_cases(stage), pins, supports))
+    if preset:
         note = f"{model} at full size, with generated values"
         note += f"; left out: {preset.left_out}" if preset.left_out else ""
         base = Plan(tuple(preset.case(T, ranks=_MODEL_RANKS) for T in tokens), (note,))
@@ -54,8 +54,14 @@ def plan(
         base = _with_files(base, adapters, layers, lora_a_side, more_tokens=not pins.tokens and prompt is None)
     cases = dict.fromkeys(each for case in base.cases for each in _pinned(case, pins, stage))
     if supports:
-        cases = dict.fromkeys((_on_model if model else _within)(case, supports, pins) for case in cases)
+        cases = dict.fromkeys(_on_model(case, supports, pins) for case in cases)
     return replace(base, cases=tuple(cases))
+
+
+def moved_standard_cases(chosen: Sequence[Case], pins: Pins, supports: Supports | None) -> tuple[Case, ...]:
+    stage = supports.stage if supports else "layer"
+    cases = dict.fromkeys(each for case in chosen for each in _pinned(_fitted(case, pins), pins, stage))
+    return tuple(dict.fromkeys(_within(case, supports, pins) for case in cases) if supports else cases)
 
 
 def _on_model(case: Case, supports: Supports, pins: Pins) -> Case:

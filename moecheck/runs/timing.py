@@ -1,23 +1,14 @@
-"""Timing on a GPU, and the least time that the hardware could take."""
+"""The least time that the hardware could take."""
 
-import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from moecheck.core.problem import Problem
+from moecheck.core.stopwatch import Timing, time_call
 from moecheck.oracle.pairs import Pairs
 
-_FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Microseconds: the median, and the distance between the quartiles."""
-
-    median: float
-    spread: float
+__all__ = ["Ceilings", "Timing", "time_call"]
 
 
 @dataclass(frozen=True)
@@ -49,17 +40,3 @@ class Ceilings:
                     touched += q.rank * (N + K) * p.x.element_size()
                     operations += 2 * (group.stop - group.start) * q.rank * (N + K)
         return 1e6 * max(touched / self.bytes_per_second, operations / self.flops)
-
-
-def time_call(call: Callable[[], object], repeats: int = 15) -> Timing:
-    """Time on the device, with L2 flushed before each call."""
-    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats + 1)]
-    for start, end in events:
-        flush.max()  # reading, since written lines would have to be written back on the clock
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
-    low, median, high = statistics.quantiles(1e3 * start.elapsed_time(end) for start, end in events[1:])
-    return Timing(median, high - low)

@@ -1,0 +1,98 @@
+"""Joining the results of all pytest workers into one run, with one list of findings."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from moecheck.core.errors import InputError
+from moecheck.core.supports import Supports
+from moecheck.fuzz.findings import Finding, findings_among
+from moecheck.fuzz.record import Record, replay_command
+from moecheck.fuzz.result import Result
+from moecheck.fuzz.tally import Tally
+from moecheck.fuzz.worker import Worker
+from moecheck.reports.blocks import showable
+
+_MIN_JUDGED, _SHRINK_SECONDS = 0.9, 15
+
+
+@dataclass
+class _OfTarget:
+    results: list[Result] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    info: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class Gathering:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._started = folder, datetime.now(UTC).isoformat(timespec="seconds")
+        self._targets: dict[str, _OfTarget] = {}
+        self._devices: set[str] = set()
+        self._code: dict[str, str] = {}
+        self.gaps: list[str] = []  # reasons why the run is not whole
+
+    def add(self, text: str) -> None:
+        news = json.loads(text)
+        mine = self._targets.setdefault(news["target"], _OfTarget())
+        if "info" in news:
+            mine.info, mine.options = news["info"], news["options"]
+            self._devices.add(mine.info["device"])
+            self._code |= mine.info["code"]
+        for result in map(Result.from_dict, news["results"]):
+            mine.results.append(result)
+            mine.tally.add(result)
+
+    def finish(self, stopped: bool) -> tuple[list[str], bool]:
+        """The lines of a summary, and whether enough was judged and recorded for a pass."""
+        complaints = [*self.gaps[:3], *["No test of a moecheck suite gave a result."] * (not self._targets)]
+        shortfalls = {target: mine.tally.shortfall(_MIN_JUDGED) for target, mine in self._targets.items()}
+        complaints += [f"{target}: {shortfall}" for target, shortfall in shortfalls.items() if shortfall]
+        lines = []
+        for target, mine in self._targets.items():
+            lines.append(f"{target}: {mine.tally}, on {mine.info['device']}")
+            lines += [f"  {status} ×{times}: {reason}" for (status, reason), times in mine.tally.reasons.most_common()]
+        try:
+            if self._folder or any(mine.tally.failures for mine in self._targets.values()):
+                with Record(self._folder or Path(tempfile.mkdtemp(prefix="moecheck-"))) as record:
+                    self._write(record, complaints, stopped)
+                    lines += self._findings(record, 0 if stopped else _SHRINK_SECONDS)
+                lines.append(f"The run is in {record.folder}, for `moecheck report`.")
+        except (InputError, OSError) as error:
+            complaints.append(f"The run could not be kept: {error}")
+        return [showable(line) for line in lines + [f"NO PASS  {each}" for each in complaints]], not complaints
+
+    def _write(self, record: Record, complaints: list[str], stopped: bool) -> None:
+        record.start_afresh()
+        tally = Tally()
+        for target, mine in sorted(self._targets.items()):
+            if len(self._targets) > 1:
+                mine.results = [replace(result, target=target) for result in mine.results]
+            for result in sorted(mine.results, key=lambda each: each.case.id):  # workers finish in any order
+                record.append(result)
+                tally.add(result)
+        infos = [mine.info for _, mine in sorted(self._targets.items())]
+        facts = {"command": "pytest", "target": ", ".join(sorted(self._targets)), "started": self._started}
+        facts |= {**next(iter(infos), {}), "device": ", ".join(sorted(self._devices)), "code": self._code}
+        facts |= {"seed": None, "cases": tally.total, "counts": tally.counts, "complaints": complaints}
+        facts |= {"target_notes": [note for info in infos for note in info["target_notes"]], "finished": not stopped}
+        record.describe(facts | {"exit_status": 1 if tally.failures else 2 if complaints or stopped else 0})
+
+    def _findings(self, record: Record, seconds: float) -> Iterator[str]:
+        for target, mine in self._targets.items():
+            for finding in _shrunk(target, mine, seconds) if mine.tally.failures else ():
+                named = replace(finding, result=replace(finding.result, target=mine.results[0].target))
+                yield f"{finding.result.status.upper()}  {target}  {finding.result.case}    ×{finding.cases}"
+                yield f"  {finding.result.reason}"
+                yield f"  {replay_command(record.save_finding(named, target), target)}"
+
+
+def _shrunk(target: str, mine: _OfTarget, seconds: float) -> list[Finding]:
+    with contextlib.ExitStack() as stack:
+        stack.push(worker := Worker(target, echo=0, **mine.options))  # which starts only if it is used
+        return findings_among(mine.results, worker.run, Supports(**mine.info["supports"]), seconds)

@@ -1,0 +1,114 @@
+"""A differential suite for one target, as a parametrized test.
+
+Its ids follow from the arguments alone. What the target supports is asked only when a test runs, so that collecting
+loads neither the target nor torch.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from moecheck.core.case import Case
+from moecheck.core.errors import InputError
+from moecheck.core.host import parse_bytes
+from moecheck.core.pins import Pins
+from moecheck.core.supports import Supports
+from moecheck.fuzz.campaign.agenda import unsteered_space
+from moecheck.fuzz.campaign.ledger import SHIPPED, Ledger
+from moecheck.fuzz.campaign.settings import UNSTEERED_MEMORY
+from moecheck.fuzz.search.steering import numbered_case
+from moecheck.runs.planning import moved_standard_cases
+from moecheck.runs.standard import STANDARD_CASES, standard_cases
+
+_MOST_FUZZED = 100_000
+
+
+@dataclass(frozen=True)
+class Suite:
+    target: str
+    pins: Pins
+    seed: int
+    ledger: Ledger
+    timeout: float
+
+    def cases(self, test: Case | tuple[str, int], supports: Supports) -> Iterable[Case]:
+        """Mostly one. Several pinned token counts give more, and so do a stage's two projections."""
+        if isinstance(test, Case):
+            return [test]
+        kind, number = test
+        if kind == "standard":
+            return moved_standard_cases(
+                standard_cases(supports.stage)[number :: len(STANDARD_CASES)], self.pins, supports
+            )
+        space = unsteered_space(supports, self.pins, parse_bytes(UNSTEERED_MEMORY))
+        return [numbered_case(space, "small", self.seed, number)]
+
+
+def suite(
+    target: Any,
+    *,
+    fuzz: int = 0,
+    cases: Iterable[Case] = (),
+    standard: bool = True,
+    seed: int = 0,
+    ledger: str | Path | None = None,
+    timeout: float = 300,
+    **pins: Any,
+) -> Callable[..., None]:
+    """Assign the result to a name that starts with `test_`. `target` is a name as for `--target`, or the object."""
+    if type(fuzz) is not int or not 0 <= fuzz <= _MOST_FUZZED:
+        raise InputError(f"fuzz must be a number of cases from 0 to {_MOST_FUZZED:,}; got {fuzz!r:.60}")
+    cases = list(cases)
+    if not all(isinstance(case, Case) for case in cases):
+        raise InputError("cases must hold only moecheck.Case")
+    caller = Path(sys._getframe(1).f_globals.get("__file__", "test")).resolve().parent
+    name = _near(target, caller) if isinstance(target, str) else _name_of(target)
+    known = Ledger.named(
+        None if ledger is None else SHIPPED if ledger == SHIPPED else _found(str(ledger), caller), name
+    )
+    settings = Suite(name, Pins.of(**pins), seed, known, timeout)
+    tests: dict[str, Any] = {f"standard-{n:02}": ("standard", n) for n in range(len(STANDARD_CASES) * standard)}
+    tests |= {f"fuzz-{n:03}": ("fuzz", n) for n in range(fuzz)} | {f"case-{case.id}": case for case in cases}
+    if not tests:
+        raise InputError("this suite has no test: give it fuzz, cases or standard=True")
+
+    @pytest.mark.moecheck
+    @pytest.mark.parametrize("test", list(tests.values()), ids=list(tests))
+    def run(test: Any, moecheck_judge: Any) -> None:
+        moecheck_judge.run(settings, test)
+
+    return run
+
+
+def _near(target: str, caller: Path) -> str:
+    place, _, attribute = target.rpartition(":")
+    return f"{_found(place, caller)}:{attribute}" if place.endswith(".py") else target
+
+
+def _found(path: str, caller: Path) -> str:
+    """A path may be given from here, or from the test's folder or any above it."""
+    places = (folder / path for folder in (Path.cwd(), caller, *caller.parents))
+    return _short(next((place for place in places if place.is_file()), Path(path)))
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _name_of(target: Any) -> str:
+    """The target runs in another process, which must be able to import it."""
+    for file, module, attribute in _homes(target):
+        return f"{module}:{attribute}" if "." in module else f"{_short(Path(file))}:{attribute}"
+    raise InputError("a suite's target must be a name, or an object at the top level of a module")
+
+
+def _homes(target: Any) -> Iterator[tuple[str, str, str]]:
+    """The module that defines it comes first."""
+    for name in (getattr(target, "__module__", ""), *list(sys.modules)):
+        members = getattr(sys.modules.get(name), "__dict__", {})
+        if isinstance(file := members.get("__file__"), str):
+            yield from ((file, name, attribute) for attribute, value in list(members.items()) if value is target)

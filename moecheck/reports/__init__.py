@@ -1,0 +1,1 @@
+"""Reports of runs, made from their records alone. docs/reports.md is the manual."""

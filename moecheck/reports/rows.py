@@ -1,0 +1,180 @@
+"""A run's record, read quickly: a hundred thousand results are too many to make a `Case` of each."""
+
+import functools
+import gc
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moecheck.core.case import Case
+from moecheck.core.errors import InputError
+from moecheck.core.scales import EPSILON, RTOL_STEPS
+from moecheck.fuzz.record import read_description, read_lines
+from moecheck.fuzz.result import FAILURES, STATUSES, Result, file_key
+
+_ID = re.compile(r"[0-9a-f]{10}")
+_NO_ACCURACY: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a report groups cases by."""
+
+    dtype: str
+    fp8_activations: bool
+    weight_format: str
+    adapters: str
+    split: str
+    values: str
+    stage: str
+    activation: str
+    bias: bool
+
+    @functools.cached_property
+    def precision(self) -> str:
+        """Errors are comparable only within one of these."""
+        return self.dtype + ", FP8 activations" * self.fp8_activations
+
+
+class Row:
+    """One line of `results.jsonl`. A figure that it lacks is None."""
+
+    __slots__ = (
+        *("_names", "_values", "absolute", "adapter_error_seen", "atol_needed", "atol_used", "budget_used", "by_group"),
+        *("digest", "id", "kernels", "kind", "known", "output_rms", "reason", "relative", "sampled", "seconds"),
+        *("signature", "sizes", "status", "target", "timing", "ulps"),
+    )
+
+    def __init__(self, line: dict[str, Any]) -> None:
+        case, get = line["case"], line.get
+        self._names, self._values = _shared(tuple(case)), tuple(case.values())
+        self.status: str = STATUSES[STATUSES.index(line["status"])]
+        self.id: str = line["id"] if _ID.fullmatch(get("id") or "") else self.case.id
+        self.kind = _kind(case)
+        self.sizes = tuple(
+            map(int, (case["tokens"], case["experts"], case["top_k"], case["hidden"], case["intermediate"]))
+        )
+        self.reason, self.signature = str(get("reason") or ""), str(get("signature") or "")
+        self.known, self.digest, self.target = _text(get("known")), _text(get("digest")), _text(get("target"))
+        self.budget_used, self.seconds = _number(get("budget_used")), _number(get("seconds"))
+        self.kernels: tuple[str, ...] = _shared(tuple(get("kernels") or ()))
+        self.sampled = get("sampled_tokens") is not None
+        timing = get("timing")
+        self.timing = timing and (
+            _positive(timing["microseconds"]),
+            _positive(timing["spread"]),
+            bool(timing["in_graph"]),
+        )
+
+        get = (get("accuracy") or _NO_ACCURACY).get
+        self.absolute, self.relative, self.ulps = (
+            _number(get("absolute")),
+            _number(get("relative")),
+            _number(get("ulps")),
+        )
+        self.output_rms, self.adapter_error_seen = _number(get("output_rms")), _number(get("adapter_error_seen"))
+        self.by_group = _numbers(get("by_group"))
+        self.atol_needed = _numbers(get("atol_needed"), len(RTOL_STEPS))
+        self.atol_used = _numbers(get("atol_used"), len(RTOL_STEPS))
+
+    @property
+    def case(self) -> Case:
+        return Case.from_dict(dict(zip(self._names, self._values, strict=True)))
+
+    @property
+    def key(self) -> str:
+        return file_key(self.id, self.target)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.status in FAILURES
+
+    @property
+    def is_judged(self) -> bool:
+        return self.status == "pass" or self.status in FAILURES
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    facts: dict[str, Any]  # run.json, whose values may be anything
+    rows: list[Row]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        """`folder` may also be one of the run's two main files."""
+        folder = folder.parent if folder.name in ("run.json", "results.jsonl") else folder
+        for name in ("run.json", "results.jsonl"):
+            if not (folder / name).is_file():
+                raise InputError(f"{folder} holds no run: it has no {name}. `moecheck check --out DIR` keeps one")
+        facts = read_description(folder)
+        gc.disable()  # it would walk the growing list again and again, which doubles the time
+        try:
+            return cls(folder, facts, list(read_lines(folder, _row)))
+        finally:
+            gc.enable()
+
+    def text(self, name: str) -> str | None:
+        return _text(self.facts.get(name))
+
+    def texts(self, name: str) -> list[str]:
+        return [str(each) for each in found] if isinstance(found := self.facts.get(name), list) else []
+
+    def table(self, name: str) -> dict[str, Any]:
+        return found if isinstance(found := self.facts.get(name), dict) else {}
+
+
+def _row(line: Any) -> Row:
+    try:
+        return Row(line)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        Result.from_dict(line)  # which names the field, if it is one of the result's own or the case's
+        raise InputError("its id, accuracy or timing is malformed") from None
+
+
+def _kind(case: dict[str, Any]) -> Kind:
+    get, split = case.get, case.get("split") or {}
+    return _checked_kind(
+        *(get("dtype", "bfloat16"), get("fp8_activations", False), get("weight_format", "plain")),
+        min(len(get("ranks", ())), 2),
+        get("local_experts") is not None or split.get("ep", 1) > 1,
+        get("tp_size", 1) > 1 or split.get("tp", 1) > 1,
+        *(get("values", "unit"), get("stage", "layer"), get("activation", "silu"), get("bias", False)),
+    )
+
+
+@functools.cache
+def _checked_kind(
+    dtype: str, fp8: bool, weights: str, slots: int, ep: bool, tp: bool, values: str, stage: str, curve: str, bias: bool
+) -> Kind:
+    if dtype not in EPSILON or not all(isinstance(name, str) for name in (weights, values, stage, curve)):
+        raise ValueError
+    split = ("none", "expert-parallel", "tensor-parallel", "both")[ep + 2 * tp]
+    return Kind(dtype, bool(fp8), weights, ("none", "one", "several")[slots], split, values, stage, curve, bool(bias))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(names: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(map(str, names))
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value)
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None or not 0 <= value < 1e300 else value + 0.0
+
+
+def _positive(value: Any) -> float:
+    return max(1e-3, _number(value) or 0)
+
+
+def _numbers(values: Any, count: int | None = None) -> list[float]:
+    """All of them, or none if one is missing or not finite."""
+    whole = values and None not in values and count in (None, len(values))
+    return values if whole and math.isfinite(sum(values)) and min(values) >= 0 else []

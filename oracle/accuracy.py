@@ -1,0 +1,58 @@
+"""How large an output's errors are, in the units that people quote. No verdict depends on it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moecheck.core.formats import dtype_name
+from moecheck.core.scales import EPSILON, RTOL_STEPS, TOKEN_GROUPS
+
+_PIECE_ELEMENTS = 2**19
+# One more correct kernel would beat the worst of 64 one time in 65. That worst is near 4σ, so a quarter more is 5σ.
+_MARGIN = 1.25
+
+
+def accuracy(output: Tensor, truth: Tensor, reach: Tensor, usable: Tensor) -> dict[str, Any] | None:
+    """Over the `usable` rows. `reach` is the largest error of any witness. docs/reports.md defines each figure."""
+    rows = torch.where(usable)[0]
+    if not len(rows):
+        return None
+    pieces = rows.split(max(1, _PIECE_ELEMENTS // output.shape[1]))
+    table = torch.cat([_by_row(output[each], truth[each], reach[each]) for each in pieces]).cpu()
+    errors, sizes, peaks = table[:, 0], table[:, 1], table[:, 2:].amax(0).tolist()
+    # Each token counts alike, or one loud token would be all that is measured.
+    relative = (errors / sizes)[sizes > 0]
+    groups = (relative[first::TOKEN_GROUPS] for first in range(min(TOKEN_GROUPS, len(relative))))
+    return {
+        "absolute": figure(peaks[0]),
+        "relative": figure(float(relative.mean().sqrt())),
+        "ulps": figure(peaks[1]),
+        "output_rms": figure(float(sizes.mean().sqrt())),
+        "by_group": [figure(float(group.mean().sqrt())) for group in groups],
+        "atol_needed": [figure(each) for each in peaks[2 : 2 + len(RTOL_STEPS)]],
+        "atol_used": [figure(each) for each in peaks[2 + len(RTOL_STEPS) :]],
+    }
+
+
+def figure(value: float) -> float | None:
+    """Four digits, rounded up so that a bound stays one."""
+    if not math.isfinite(value):
+        return None
+    near = float(f"{value:.3e}")
+    return near if near >= value else float(f"{near + 10.0 ** (math.floor(math.log10(near)) - 3):.3e}")
+
+
+def _by_row(output: Tensor, truth: Tensor, reach: Tensor) -> Tensor:
+    """[T, ·]: the mean squares of error and truth, and then figures of which the largest over all rows counts."""
+    epsilon, tiny = EPSILON[dtype_name(output.dtype)], torch.finfo(output.dtype).tiny
+    error, size, mean_square = (output - truth).abs_(), truth.abs(), truth.square().mean(1)
+    # An element that cancelled to nearly zero has the error of its neighbours, which in its own last place is huge.
+    unit = torch.maximum(size, mean_square.sqrt()[:, None]).clamp_(min=tiny).log2_().floor_().exp2_().mul_(epsilon)
+    columns = [error.square().mean(1), mean_square, error.amax(1), (error / unit).amax(1)]
+    # `assert_close` compares with a reference that was itself rounded to the output's dtype.
+    expected = truth.to(output.dtype).double()
+    for gap in ((expected - truth).abs_().add_(reach, alpha=_MARGIN), (output - expected).abs_()):
+        columns += [torch.sub(gap, expected.abs(), alpha=step * epsilon).amax(1).clamp_(min=0) for step in RTOL_STEPS]
+    return torch.stack(columns, 1)
