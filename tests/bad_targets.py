@@ -88,3 +88,10 @@ def hangs_with_a_child(p):
             os.rename("hang", "hanging")
         time.sleep(1000)
     return right(p)
+
+
+def poisons_its_process_at_two_tokens(p):
+    """On a GPU with a device assert, after which its CUDA context is of no use."""
+    if p.tokens == 2:
+        return p.x[p.topk_ids[:, 0] + 10**6] if p.x.is_cuda else ctypes.string_at(0)
+    return refuses_one_token(p)

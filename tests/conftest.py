@@ -9,6 +9,7 @@ from moecheck import interpreter
 from moecheck.core.device import describe_device, pick_device
 from moecheck.core.host import format_bytes, parse_bytes
 from moecheck.core.memory import MemoryBudget
+from moecheck.plugin import hooks
 from tests import commands
 
 settings.register_profile(
@@ -17,8 +18,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--memory", help="the memory budget that all workers share, such as 8GiB")
+def pytest_addoption(parser, pluginmanager):
+    parser.addoption("--slow", action="store_true", help="also run the slow tests, as is always done on a GPU")
+    if not pluginmanager.has_plugin("moecheck"):  # in a checkout that is not installed
+        pluginmanager.register(hooks, "moecheck")
 
 
 def pytest_configure(config):
@@ -28,7 +31,7 @@ def pytest_configure(config):
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)
     else:  # measured once, before any worker has taken a part of it
-        chosen = config.getoption("--memory")
+        chosen = config.getoption("moecheck_memory")
         config.memory_limit = parse_bytes(chosen) if chosen else MemoryBudget.of(pick_device()).limit
 
 
@@ -44,6 +47,8 @@ def pytest_report_header(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and not (item.config.getoption("slow") or torch.cuda.is_available()):
+        pytest.skip("slow: --slow runs it")
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ def test_a_target_that_raises_segfaults_exits_or_hangs_is_a_finding(moecheck, tm
     assert len(list((tmp_path / "run/failures").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_a_targets_limits_move_the_standard_cases_and_do_not_remove_them(moecheck):
     done = moecheck(
         "check", "--target", f"{BAD}:tiled_without_bias", "--shrink-time", 0, "--dtype", "fp16", "--slots", 0
@@ -94,6 +95,10 @@ def test_skips_are_never_passes(moecheck):
         (("fuzz", "--tokens", 2**24, "--hidden", 2**17, "--workers", 1), "no case has the pinned values"),
         (("merge", ".", "--out", "all"), "cannot read run.json"),
         (("replay", "absent.json"), "cannot read absent.json"),
+        (("report", "."), "holds no run"),
+        (("report", ".", "--fail-on-regression"), "needs --baseline"),
+        (("report", ".", "--atol", 1), "atol and rtol go together"),
+        (("compare", "main"), "needs a git repository"),
         (("faults", "--fault", "gremlin"), "there is no fault 'gremlin'"),
         (("bench", "--device", "cpu"), "bench needs a GPU"),
     ],

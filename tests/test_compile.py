@@ -13,6 +13,14 @@ from moecheck.optimized.tiling import Tile, gpu_tiling
 from tests.hopper import compiling_for_hopper
 
 H100_SHARED_BYTES = 227 * 1024
+OTHER_TILES = [
+    *(("bfloat16", "mxfp4", "swiglu_oai", load) for load in (1, 24, 48)),
+    *(("bfloat16", "plain", "silu", load) for load in (24, 48, 1024)),
+    ("float16", "mxfp4", "gelu", 1),
+    ("bfloat16", "fp8-block", "silu", 1024),
+    ("float16", "fp8-channel", "silu", 1),
+    ("float32", "mxfp4", "silu", 1),
+]
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -29,13 +37,10 @@ def test_a_compile_error_shows_the_compilers_words():
 @pytest.mark.parametrize(
     ("dtype", "weight_format", "activation", "load"),
     [
-        *(("bfloat16", "mxfp4", "swiglu_oai", load) for load in (1, 24, 48, 1024)),
-        *(("bfloat16", "plain", "silu", load) for load in (1, 24, 48, 1024)),
-        ("float16", "mxfp4", "gelu", 1),
-        ("bfloat16", "fp8-block", "silu", 1024),
-        ("float16", "fp8-channel", "silu", 1),
-        ("float32", "mxfp4", "silu", 1),
+        ("bfloat16", "mxfp4", "swiglu_oai", 1024),
+        ("bfloat16", "plain", "silu", 1),
         ("float32", "plain", "gelu", 1),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHER_TILES),
     ],
 )
 def test_the_layer_compiles_fits_and_uses_tensor_cores(dtype, weight_format, activation, load):
@@ -49,7 +54,7 @@ def test_the_layer_compiles_fits_and_uses_tensor_cores(dtype, weight_format, act
             assert ("wgmma.mma_async" in kernel.asm["ptx"]) == (dtype != "float32")
 
 
-@pytest.mark.parametrize("weight_format", ["fp8-tensor", "fp8-block"])
+@pytest.mark.parametrize("weight_format", [pytest.param("fp8-tensor", marks=pytest.mark.slow), "fp8-block"])
 def test_fp8_activations_use_the_fp8_tensor_cores(weight_format):
     p = build(Case(4, 256, 256, 4, 2, weight_format=weight_format, ranks=(16,), fp8_activations=True))
     with compiling_for_hopper() as kernels:

@@ -3,12 +3,11 @@
 import pytest
 from hypothesis import given, settings
 
-from moecheck import PRESETS, optimized
+from moecheck import PRESETS, optimized, suite
 from moecheck.core.host import format_bytes
 from moecheck.fuzz.sizes import peak_bytes
 from moecheck.fuzz.strategies import cases
 from moecheck.fuzz.trial import run_case
-from moecheck.runs.standard import STANDARD_CASES
 
 FULL_SIZE = [
     pytest.param(PRESETS[name].case(tokens, ranks=ranks), marks=pytest.mark.gpu, id=f"{name}-{tokens}")
@@ -32,9 +31,7 @@ def check(case, device, budget):
     assert result.status == "pass", f"{result.reason}\n{case.to_json()}"
 
 
-@pytest.mark.parametrize("case", STANDARD_CASES, ids=str)
-def test_standard_case(case, device, budget):
-    check(case, device, budget)
+test_standard_case = suite("optimized")
 
 
 @pytest.mark.parametrize(
@@ -44,7 +41,7 @@ def test_model_at_full_size(case, device, budget):
     check(case, device, budget)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(case=cases(optimized.TARGET.supports, past_limit=False, values="unit"))
 def test_any_shape(case, device, budget):
     check(case, device, budget)

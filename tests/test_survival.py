@@ -37,6 +37,7 @@ def findings(folder):
     return [json.loads(path.read_text()) for path in folder.glob("failures/*.json")]
 
 
+@pytest.mark.slow
 def test_three_faults_in_one_target_are_three_findings(moecheck, tmp_path):
     done = moecheck(
         "fuzz",

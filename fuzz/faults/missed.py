@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,7 +42,9 @@ class Trial:
 
     def _call(self, layer: Any) -> Tensor | None:
         try:
-            return second_call(layer, self._p)
+            if any(fault.layer is layer and "stale state" in fault.causes for fault in FAULTS.values()):
+                return second_call(layer, self._p)
+            return layer(self._p)(replace(self._p, x=self._p.x.clone()))
         except (RuntimeError, ZeroDivisionError, IndexError, KeyError, AttributeError, AssertionError):
             return None  # the fault crashes here, or its model lacks a variant: there is nothing to compare
 
