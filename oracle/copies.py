@@ -43,6 +43,10 @@ class Arithmetic:
         """`start` after an accumulator has held it while that many products were added."""
         return start
 
+    def repeated(self, total: Tensor, squares: Tensor, terms: Tensor | int, start: Tensor | None, name: str) -> Tensor:
+        """`total` where its `terms` products are all equal, and were added one by one onto `start`."""
+        return total
+
     def approximate(self, value: Tensor) -> Tensor:
         """The result of a transcendental function."""
         return value
@@ -117,24 +121,27 @@ def _project(p: Subject, name: str, pairs: Pairs, v: Tensor, early: Tensor | Non
                 out[group] = how.multiply(v[group], torch.addmm(w, factors[1], factors[0]), "merged_weight")
         if q.bias is not None:
             bias[rows] = q.bias[e]
-    out = how.round("product", how.accumulated(out, squares, K, name), name)
+    out = how.accumulated(how.repeated(out, squares, K, bias, name), squares, K, name)
+    out = how.round("product", out, name)
     if q.bias is not None:
         out = how.round(
             "bias", out + how.carried(how.term(f"{name}.bias", bias if early is None else bias * early), K, name), name
         )
     if q.rank and not how.merges_adapters:
-        term = how.term(f"{name}.adapter", _adapter_term(name, q, pairs, v, v2, how))
+        term = how.term(f"{name}.adapter", _adapter_term(name, q, pairs, v, v2, out, how))
         out = how.carried(out, q.rank, f"{name}.b") + term
     return how.round("down" if name == "down" else "gate_up", out, name)
 
 
-def _adapter_term(name: str, q: Projection, pairs: Pairs, v: Tensor, v2: Tensor, how: Arithmetic) -> Tensor:
+def _adapter_term(
+    name: str, q: Projection, pairs: Pairs, v: Tensor, v2: Tensor, base: Tensor, how: Arithmetic
+) -> Tensor:
     _, N, K = q.shape
     adapters = list(pairs.adapters(q, how.dtype))
     low, squares = v.new_zeros(*v.shape[:2], q.rank), v.new_zeros(len(v), 1, q.rank)
     for rows, a, _ in adapters:
         low[rows], squares[rows] = v[rows] @ a.T, v2[rows] @ a.square().T
-    low = how.accumulated(low, squares, K, f"{name}.a")
+    low = how.accumulated(how.repeated(low, squares, K, None, f"{name}.a"), squares, K, f"{name}.a")
     if name == "down" and how.shrink_parts > 1:
         low = _added_up(low, v, adapters, how)
     low = how.round("shrink", low, f"{name}.a")
@@ -142,6 +149,7 @@ def _adapter_term(name: str, q: Projection, pairs: Pairs, v: Tensor, v2: Tensor,
     term, squares = v.new_zeros(*low.shape[:2], N), v.new_zeros(len(v), 1, N)
     for rows, _, b in adapters:
         term[rows], squares[rows] = low[rows] @ b.T, low2[rows] @ b.square().T
+    term = how.repeated(term, squares, low2.count_nonzero(2)[:, :, None], base, f"{name}.b")
     return how.round("expand", how.accumulated(term, squares, q.rank, f"{name}.b"), f"{name}.b")
 
 

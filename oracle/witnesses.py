@@ -19,7 +19,7 @@ from moecheck.core.problem import Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms, summed
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.pieces import Subject
-from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_input_scales
+from moecheck.oracle.rounding import FUNCTION_ERROR, U32, Contract, fp8_input_scales
 
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 
@@ -91,6 +91,9 @@ class _Rounding(Arithmetic):
     def accumulated(self, total: Tensor, squares: Tensor, terms: int, name: str) -> Tensor:
         drift = self.contract.drift(terms, base="." not in name) * self._normal(f"{name}.drift", self.copies, 1)
         noise = self._normal(name, len(total), self.copies, total.shape[2])
+        if self.contract.dtype == torch.float32:  # equal rows of a weight give equal sums, with equal errors
+            alike = (squares >= (1 - 1e-9) * squares.amax(2, keepdim=True)) | (squares == 0)
+            noise = torch.where(alike.all(2, keepdim=True), noise[:, :, :1], noise)
         return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
 
     def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
@@ -103,6 +106,24 @@ class _Rounding(Arithmetic):
         return torch.addcmul(
             start * (1 + drift * self._normal(f"{name}.drift", self.copies, 1)), start, noise, value=scatter**0.5
         )
+
+    def repeated(self, total: Tensor, squares: Tensor, terms: Tensor | int, start: Tensor | None, name: str) -> Tensor:
+        """Each is rounded to the accumulator's grid in the same way, by up to u of the partial sum, so errors add up.
+
+        Which way depends on their last bits. So equal sums err alike, as under a drift, but others each their own way.
+        """
+        # Shorter sums than this stay under a sixteenth of the output's own rounding.
+        if torch.as_tensor(terms * U32 < torch.finfo(self.contract.dtype).eps / 32).all():
+            return total
+        # By Cauchy and Schwarz, only equal products reach 1.
+        if not (equal := total.square().mean(1, keepdim=True) > 0.999 * terms * squares).any():
+            return total
+        partial = total.abs() / 2 + (0 if start is None else start.abs())
+        sizes = ((squares, 67), (partial.mean(1, keepdim=True), 8191))
+        key = sum((size.log2().nan_to_num(0, 0, 0) * 2**12).long() * prime for size, prime in sizes)
+        at = key + zlib.crc32(name.encode()) + torch.arange(self.copies, device=self.device)[:, None]
+        uniform = torch.erf(_noise_table(self.dtype, self.device)[at % _NOISE_TABLE] / 2**0.5)
+        return total + uniform * torch.where(equal, terms * U32 * partial, 0)
 
     def approximate(self, value: Tensor) -> Tensor:
         if self.dtype == torch.float32:  # torch's own float32 function has just erred as a kernel's would

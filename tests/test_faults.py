@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from moecheck import Case, Precision, build, judge
+from moecheck.core.generate import later_call
 from moecheck.core.target import PreparedTarget
 from moecheck.fuzz.faults import FAULTS, measuring
 from moecheck.fuzz.faults.full_model import FullStepwise
@@ -87,6 +89,28 @@ def test_a_kernel_that_rounds_once_more_than_half_the_witnesses_raises_no_alarm(
 
     p = build(Case(1024, 16, 15, 1, 1, "float16", activation="gelu", values="positive"), device)
     assert judge(p, Lean(p)(p), Precision(Lean.rounds)).status == "pass"
+
+
+class OneByOne(Model):
+    """A float32 kernel on a GPU's ordinary cores: the adapter's products are added onto the finished base."""
+
+    def matmul(self, v, w, total=0):
+        for n in range(v.shape[1]):
+            total = (v[:, n, None].double() * w[:, :, n] + total).float()
+        return total
+
+    def project(self, name, v, batch):
+        base, (a, b) = self.base(name, v, batch), self.factors(name, batch)
+        return torch.where(batch.slot[:, None] >= 0, self.matmul(self.shrink(v, a), b, base), base)
+
+
+def test_equal_products_that_round_one_way_for_some_tokens_and_the_other_for_others_raise_no_alarm(device):
+    case = Case(63, 128, 1, 64, 2, "float32", activation="gelu", bias=True, ranks=(256,), assignment="last")
+    case = replace(case, routing="skewed", values="constant", seed=33960, calls=(17, 127, 127), shared_a=True)
+    p = later_call(case, build(case, device), 2)
+    assert judge(p, OneByOne(p)(p)).status == "pass"
+    more = replace(p, down=replace(p.down, lora_b=p.down.lora_b * 1.01))
+    assert judge(p, OneByOne(more)(more)).status == "fail"
 
 
 @pytest.mark.parametrize("values", ["faint", "constant"])

@@ -49,10 +49,14 @@ class Trial:
             return None  # the fault crashes here, or its model lacks a variant: there is nothing to compare
 
 
+def _is_wrong_in_one_output(fault: Fault) -> bool:
+    return issubclass(fault.layer, Model) and not fault.needs and "not repeatable" not in fault.causes
+
+
 def missed(trials: Sequence[Trial], atol: float, rtol: float) -> dict[str, Any]:
     """A fault is tried if it changes some output, and missed if every such output is close."""
     tried, found = 0, []
-    for fault in (each for each in FAULTS.values() if issubclass(each.layer, Model) and not each.needs):
+    for fault in filter(_is_wrong_in_one_output, FAULTS.values()):
         shown = []
         for trial in (each for each in trials if each.shows(fault)):
             shown.append(trial)
