@@ -35,7 +35,7 @@ def opening(report: dict[str, Any], most: int) -> list[Block]:
     basis += [[Strong("Target: "), *_identity(run)]]
     basis += [[Strong("Baseline: "), *_identity(comparison["baseline"])]] if comparison else []
     basis += [[Strong("Device: "), *_device(run)], [Strong("Cases: "), _cases(report)]]
-    basis += [[Strong("Kernels launched: "), *_kernels(report["kernels"], most)]]
+    basis += [[Strong("Triton kernels launched: "), *_kernels(report["kernels"], most)]]
     basis += [[Strong("Note: "), Code(note)] for note in run["notes"][:most]]
     basis += [[Strong("Known failure: "), Code(name), f" ×{n:,}"] for name, n in list(report["known"].items())[:most]]
     blocks: list[Block] = [Heading(f"moecheck: {title}", 1), Items(basis)]
@@ -94,7 +94,7 @@ def _cases(report: dict[str, Any]) -> str:
 
 def _kernels(launches: dict[str, int], most: int) -> list[str]:
     parts = [part for name, cases in list(launches.items())[:most] for part in (", ", Code(name), f" ×{cases:,}")]
-    return [*parts[1:], f" and {len(launches) - most} more" * (len(launches) > most)] if parts else ["no Triton kernel"]
+    return [*parts[1:], f" and {len(launches) - most} more" * (len(launches) > most)] if parts else ["none"]
 
 
 def _comparison(comparison: dict[str, Any], most: int) -> Iterator[Block]:

@@ -35,7 +35,11 @@ def accuracy_changes(passing: list[tuple[Row, Row]]) -> list[dict[str, Any]]:
     tested = [
         (always, _test(name, pairs[name, always], cases[name, always], len(pairs))) for name, always in sorted(pairs)
     ]
-    return [entry for always, entry in tested if always or entry["change"] != "no change"]
+    shown = [entry for always, entry in tested if always]
+    for entry in (entry for always, entry in tested if not always and entry["change"] != "no change"):
+        if not any((each["pairs"], each["ratio"]) == (entry["pairs"], entry["ratio"]) for each in shown):
+            shown.append(entry)
+    return shown
 
 
 def _test(name: str, pairs: list[tuple[float, float]], cases: int, groups: int) -> dict[str, Any]:
