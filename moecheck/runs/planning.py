@@ -45,7 +45,8 @@ def plan(
     if not model:
         return Plan(moved_standard_cases(standard_cases(stage), pins, supports))
     if preset:
-        note = f"{model} at full size, with generated values"
+        resized = pins.fields.keys() & {"hidden", "intermediate", "experts", "top_k"}
+        note = f"{model} at {'the pinned sizes' if resized else 'full size'}, with generated values"
         note += f"; left out: {preset.left_out}" if preset.left_out else ""
         base = Plan(tuple(preset.case(T, ranks=_MODEL_RANKS) for T in tokens), (note,))
     else:

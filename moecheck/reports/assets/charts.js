@@ -27,7 +27,7 @@ function frame(width, height, label, below = 22) {
   svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
   svg.setAttribute("role", "img");
   svg.setAttribute("aria-label", label);
-  const left = 44, top = 8, w = width - left - 14, h = height - top - below;
+  const left = 50, top = 8, w = width - left - 14, h = height - top - below;
   const x = (share) => left + share * w, y = (share) => top + (1 - share) * h;
   const xTick = (share, text) => shape(svg, "text", { x: x(share), y: y(0) + 14, "text-anchor": "middle" }, text);
   const yTick = (share, text) => shape(svg, "text", { x: left - 5, y: y(share) + 4, "text-anchor": "end" }, text);
