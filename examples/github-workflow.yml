@@ -38,7 +38,7 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           PR: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$PR" --body-file moecheck-report/report.md --edit-last --create-if-none
+        run: gh pr comment "$PR" --body-file moecheck-report/report.md
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

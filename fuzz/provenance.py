@@ -54,10 +54,10 @@ class LoadedCode:
                     self._hashes[str(source)] = hashlib.sha256(source.read_bytes()).hexdigest()
         return dict(sorted(self._hashes.items()))
 
-    def commit(self) -> dict[str, Any]:
-        """The commit of the repository that tracks the target's file, and whether it has changes; else None."""
+    def commit(self, source: str | None = None) -> dict[str, Any]:
+        """The commit of the repository that tracks `source` or the target's file, and whether it has changes."""
         module = sys.modules.get(self._place)
-        path = Path(getattr(module, "__file__", None) or self._place).expanduser().resolve()
+        path = Path(source or getattr(module, "__file__", None) or self._place).expanduser().resolve()
 
         def git(*arguments: str) -> str:
             command = ["git", "-C", str(path.parent), *arguments]

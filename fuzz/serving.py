@@ -69,7 +69,7 @@ class _Server:
             target_notes=list(getattr(self.target, "notes", ())),
             versions=versions(),
             code=self.code.hashes(),
-            **self.code.commit(),
+            **self.code.commit(getattr(self.target, "source", None)),
         )
 
     def serve(self) -> None:

@@ -19,24 +19,31 @@ from moecheck.oracle.sampled import expect_any_size
 
 
 def timed(result: Result, target: Target, device: torch.device, clock: Clock) -> Result:
-    """A split has no one time. Nor does a call get one unless its own output passes."""
+    """A split has no one time. A call gets one only if its own output passes, and fails the case if that is wrong."""
     case = result.case
     if result.status != "pass" or case.split or not case.tokens:
         return result
     problem, judge = _problem(case, target, device)
-    given = map_tensors(problem, torch.clone)
-    try:
-        with in_target(device, clock, poisoned=False):
-            timing, in_graph, output = time_layer(target.prepare(given), given, device)
-    except Ended as ended:
-        return replace(result, reason=f"Not timed: {ended.reason}")
-    if (verdict := judge(output)).status == "fail" and not in_graph:  # a graph is more than the target promised
-        reason = f"The first call was right, but not the last of those that were timed. {verdict.reason}"
-        return replace(result, status="fail", reason=reason, signature=verdict.cause, budget_used=verdict.budget_used)
-    if not verdict:
-        return replace(result, reason=f"Not timed, since the output of the timed call is no pass: {verdict.reason}")
-    figures = {"microseconds": round(timing.median, 1), "spread": round(timing.spread, 1), "in_graph": in_graph}
-    return replace(result, timing=figures)
+
+    def attempt(graph: bool) -> Result:
+        given = map_tensors(problem, torch.clone)
+        try:
+            with in_target(device, clock, poisoned=False):
+                timing, in_graph, output = time_layer(target.prepare(given), given, device, graph)
+            verdict = judge(output)
+            if not verdict:
+                raise Ended(verdict.status, verdict.reason, verdict.cause)
+        except Ended as ended:
+            reason = f"The first call was right, but not those that were timed. {ended.reason}"
+            return Result(case, ended.status, reason, ended.signature, seconds=result.seconds)
+        figures = {"microseconds": round(timing.median, 1), "spread": round(timing.spread, 1), "in_graph": in_graph}
+        return replace(result, timing=figures)
+
+    eager = attempt(graph=False)
+    if eager.status != "pass" or device.type != "cuda":
+        return eager
+    replayed = attempt(graph=True)
+    return replayed if replayed.status == "pass" or target.supports.cuda_graphs else eager
 
 
 def _problem(case: Case, target: Target, device: torch.device) -> tuple[Any, Callable[[Any], Verdict]]:

@@ -1,18 +1,23 @@
 """Before and after."""
 
+import contextlib
+import hashlib
+import itertools
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import yaml
 
-from moecheck import Case, reference
+from moecheck import Case, Supports, reference
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.faults import FAULTS
 from moecheck.fuzz.result import Result
+from moecheck.fuzz.timing import timed
 from moecheck.fuzz.trial import examine, run_case
+from moecheck.runs.revisions import _other_copies
 from tests.commands import EXAMPLE, ROOT
 from tests.recording import Kernel, Reordered, RoundsOnceMore, judged, record, report, some_cases
 
@@ -71,23 +76,79 @@ def test_what_is_no_longer_judged_is_a_regression(before, compared):
     assert "1 no longer judged" in compared(before, after).markdown().splitlines()[0]
 
 
+def test_narrower_limits_are_a_regression_though_they_change_the_cases(before, compared):
+    made = compared(before, before[2:3], supports=asdict(Supports(max_slots=0)))
+    assert "3 no longer judged" in made.markdown().splitlines()[0]
+    assert "bit-identical" not in compared(before, before[2:3]).markdown().splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {"commit": "b", "target": "elsewhere/kernel.py:layer"},
+        {"commit": "a", "dirty": True},
+        {"commit": "b", "code": {"kernel.py": "1"}, "outside_revision": ["kernel.py"]},
+        {"complaints": ["4 of the 40 cases accepted were judged."]},
+    ],
+)
+def test_what_was_not_really_compared_is_not_called_no_regression(facts, before, compared):
+    assert compared(before, before, **facts).data["comparison"]["status"] == "not compared"
+
+
+def test_a_case_that_fails_in_a_new_way_is_newly_failing(before, compared):
+    def status(old, new):
+        return compared(*([*before[1:], Result(before[0].case, *each)] for each in (old, new))).data["comparison"][
+            "status"
+        ]
+
+    assert status(("fail", "", "bias missing"), ("crash", "", "SIGSEGV")) == "regression"
+    assert status(("crash", "", "KeyError at k.py:9"), ("crash", "", "KeyError at k.py:12")) == "no regression"
+
+
+def test_a_loss_in_one_case_is_not_diluted_and_one_on_few_tokens_is_not_dismissed(before, compared):
+    def scaled(seed, factors):
+        errors = [(1 + n / 100) * factor for n, factor in enumerate(factors)]
+        return replace(
+            before[0], case=replace(before[0].case, seed=seed), accuracy={"by_group": errors}, digest=str(errors)
+        )
+
+    old = [scaled(seed, [1] * 16) for seed in range(12)]
+    new = [scaled(0, [2] * 16), *(scaled(seed, [1.01, 0.99] * 8) for seed in range(1, 12))]
+    assert compared(old, new).data["comparison"]["status"] == "regression"
+    assert compared([scaled(0, [1] * 5)], [scaled(0, [2] * 5)]).data["comparison"]["status"] == "not compared"
+
+
+def test_a_call_that_goes_wrong_while_it_is_timed_fails_its_case(before, device):
+    calls = itertools.count()
+    tiring = FunctionTarget(lambda p: Kernel(p)(p) * (next(calls) < 3))
+    assert timed(before[0], tiring, device, contextlib.nullcontext).status == "fail"
+
+
+def test_an_old_copy_of_a_changed_file_is_noticed(tmp_path):
+    (tmp_path / "copy/kern").mkdir(parents=True)
+    (tmp_path / "copy/kern/__init__.py").write_text("new")
+    installed, changed = tmp_path / "site/kern/__init__.py", ["kern/__init__.py", "gone.py"]
+    assert list(_other_copies({installed: "old"}, changed, tmp_path / "copy")) == [str(installed)]
+    assert list(_other_copies({installed: hashlib.sha256(b"new").hexdigest()}, changed, tmp_path / "copy")) == []
+
+
 def test_runs_that_differ_in_cases_or_device_say_so(before, compared):
     found = compared(before[:2], before[2:], device="H100").data["comparison"]
     assert found["status"] == "not compared"
-    assert [each[:31] for each in found["warnings"][1:]] == [
+    assert [each[:31] for each in found["warnings"][-2:]] == [
         "The runs differ in their cases:",
         "The runs differ in their device",
     ]
 
 
 def test_speed_stands_beside_it_where_both_were_timed(before, compared):
-    def timed(*times):
+    def at(*times):
         timings = [{"microseconds": each, "spread": 3, "in_graph": True} for each in times]
         return [replace(result, timing=timing) for result, timing in zip(before, timings, strict=False)]
 
-    speed = compared(timed(100, 100), timed(104, 200)).data["comparison"]["speed"]
+    speed = compared(at(100, 100), at(104, 200)).data["comparison"]["speed"]
     assert [each["change"] for each in speed["cases"]] == ["within noise", "slower"]
-    assert compared(before, timed(104, 200)).data["comparison"]["speed"] is None
+    assert compared(before, at(104, 200)).data["comparison"]["speed"] is None
 
 
 def test_order_within_an_aligned_group_is_free(device):
@@ -167,3 +228,4 @@ def test_a_kernel_that_is_loaded_from_the_work_tree_is_not_called_bit_identical(
         (["HEAD~", "--setup", "exit 3"], "--setup exited with status 3"),
     ):
         assert message in moecheck("compare", *arguments).stderr
+    assert not (tmp_path / "runs/compare/report.md").exists()

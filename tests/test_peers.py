@@ -103,6 +103,8 @@ def test_a_bug_edited_into_vllms_lora_kernel_is_caught_without_a_gpu(moecheck, t
     done = moecheck("replay", "case.json", "--target", "vllm-lora")
     assert done.returncode == 1
     assert "routing weight" in done.stdout
+    source.write_text(source.read_text().replace("if ADD_INPUTS:", "if False:"))
+    assert "does not add to" in moecheck("replay", "case.json", "--target", "vllm-lora").stdout
 
 
 MXFP4 = Case(9, 160, 96, 4, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True)

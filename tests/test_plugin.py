@@ -80,3 +80,11 @@ def test_a_target_is_named_by_its_object_too():
     assert _name_of(bad_targets.zeros) == "tests.bad_targets:zeros"
     with pytest.raises(ValueError, match="top level of a module"):
         _name_of(lambda p: p.x)
+
+
+def test_an_object_whose_name_was_given_to_another_is_not_judged_as_that_one(run_pytest):
+    source = (
+        "import moecheck\nlayer = lambda p: None\ntest_it = moecheck.suite(layer, fuzz=1, standard=False)\nlayer = 0"
+    )
+    done = run_pytest(source)
+    assert (done.returncode, "given to another object" in done.stdout) == (1, True)

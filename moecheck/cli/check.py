@@ -144,7 +144,8 @@ def _run(
         complaints = [*filter(None, [tally.shortfall(min_judged)])]
         status = 1 if tally.failures else 2 if complaints else 0
         if record:
-            ending = {"counts": tally.counts, "complaints": complaints, "exit_status": status}
+            ending: dict[str, Any] = {"counts": tally.counts, "complaints": complaints, "exit_status": status}
+            ending["notes"] = [*cases.notes, *_gaps(results)]
             record.describe(facts | worker.info | ending)
         if tally.failures:
             _report_failures(worker, results, record or Record(Path(tempfile.mkdtemp(prefix="moecheck-"))), shrink_time)

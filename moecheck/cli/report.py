@@ -1,5 +1,6 @@
 """`moecheck report` and `moecheck compare`."""
 
+import contextlib
 import itertools
 import shutil
 import sys
@@ -91,17 +92,21 @@ def compare(
     if repository.is_dirty:
         remark("The work tree has uncommitted changes, which are in neither revision.")
     command = ["fuzz", "--no-steer", "--max-cases", str(fuzz)] if fuzz else ["check"]
-    with tempfile.TemporaryDirectory(prefix="moecheck-") as scratch:
+    command, changed = [*command, *words[len(revisions) :]], repository.changed(*commits.values())
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-")))
+        records = {name: stack.enter_context(Record(out / name)) for name in commits}
+        # If this comparison breaks off, the last one's verdict must not stand in for it.
+        for record in records.values():
+            record.start_afresh()
+        for path in _files_in(out).values():
+            path.unlink(missing_ok=True)
         for name, commit in commits.items():
             remark(f"{name}    {commit[:12]}")
-            # A folder of its own, or a campaign would resume and run the saved failures of the last comparison.
-            fresh, quick = Path(scratch, f"{name}-run"), ["--shrink-time", "0"] * (name == "base")
-            repository.run(
-                commit, Path(scratch, name), setup, target, [*command, *words[len(revisions) :], *quick], fresh
-            )
-            with Record(out / name) as record:
-                record.start_afresh()
-                shutil.copytree(fresh, record.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".lock"))
+            # A folder of its own, or a campaign would run the saved failures of the last comparison.
+            fresh, quick = scratch / f"{name}-run", ["--shrink-time", "0"] * (name == "base")
+            repository.run(commit, changed, scratch / name, setup, target, [*command, *quick], fresh)
+            shutil.copytree(fresh, records[name].folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".lock"))
     made = Report.of(out / "head", out / "base", atol, rtol, planted)
     _deliver(made, _files_in(out))
     raise typer.Exit(_STATUSES[made.data["comparison"]["status"]] if fail_on_regression else 0)

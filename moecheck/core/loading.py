@@ -88,6 +88,8 @@ def as_target(thing: Any) -> Target:
     if callable(getattr(thing, "memory", None)):
         declared["memory"] = thing.memory
     declared["stage"] = getattr(thing, "stage", None) or "layer"
+    if isinstance(source := getattr(thing, "source", None), str | Path):
+        declared["source"] = str(source)
     for name in ("notes", "devices"):
         if value := getattr(thing, name, None):
             declared[name] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))

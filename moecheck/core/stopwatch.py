@@ -39,8 +39,10 @@ def time_call(call: Callable[[], object], repeats: int = 15) -> Timing:
     return Timing.of(1e3 * start.elapsed_time(end) for start, end in events[1:])
 
 
-def time_layer(layer: Callable[[Any], Any], problem: Any, device: torch.device) -> tuple[Timing, bool, Any]:
-    """Its time; whether that was in a CUDA graph, as it is unless a call waits for the device; and the last output."""
+def time_layer(
+    layer: Callable[[Any], Any], problem: Any, device: torch.device, graph: bool = True
+) -> tuple[Timing, bool, Any]:
+    """Its time, whether that was in a CUDA graph, and the last output. A call that waits for the device gets none."""
     outputs = [layer(problem)]
 
     def call() -> None:
@@ -48,7 +50,7 @@ def time_layer(layer: Callable[[Any], Any], problem: Any, device: torch.device) 
 
     if device.type != "cuda":
         return Timing.of(_on_the_host(call) for _ in range(15)), False, outputs[0]
-    in_graph = not waits_for_device(call)
+    in_graph = graph and not waits_for_device(call)
     return time_call(capture(call).replay if in_graph else call), in_graph, outputs[0]
 
 

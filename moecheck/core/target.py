@@ -34,7 +34,7 @@ class Layer(Protocol):
 
 @runtime_checkable
 class Target(Protocol):
-    """It may also have `memory(case)`, `stage`, `notes` and `devices`, as `PreparedTarget` has."""
+    """It may also have `memory(case)`, `stage`, `notes`, `devices` and `source`, as `PreparedTarget` has."""
 
     @property
     def supports(self) -> Supports: ...
@@ -62,6 +62,7 @@ class FunctionTarget:
     stage: Stage | str = "layer"
     notes: tuple[str, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda")
+    source: str | None = None
 
     def __post_init__(self) -> None:
         _name_stage(self)
@@ -88,6 +89,7 @@ class PreparedTarget:
     stage: Stage | str = "layer"  # what it implements
     notes: tuple[str, ...] = ()  # shown with its results: which library it calls, and what cannot run here
     devices: tuple[str, ...] = ("cpu", "cuda")  # on any other it is refused before a case runs
+    source: str | None = None  # a file of the library that it wraps, whose commit a run then records
 
     def __post_init__(self) -> None:
         _name_stage(self)

@@ -79,6 +79,8 @@ class Gathering:
         infos = [mine.info for _, mine in sorted(self._targets.items())]
         facts = {"command": "pytest", "target": ", ".join(sorted(self._targets)), "started": self._started}
         facts |= {**next(iter(infos), {}), "device": ", ".join(sorted(self._devices)), "code": self._code}
+        if len(infos) > 1:
+            del facts["supports"]
         facts |= {"seed": None, "cases": tally.total, "counts": tally.counts, "complaints": complaints}
         facts |= {"target_notes": [note for info in infos for note in info["target_notes"]], "finished": not stopped}
         record.describe(facts | {"exit_status": 1 if tally.failures else 2 if complaints or stopped else 0})

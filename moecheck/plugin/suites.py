@@ -79,6 +79,8 @@ def suite(
     @pytest.mark.moecheck
     @pytest.mark.parametrize("test", list(tests.values()), ids=list(tests))
     def run(test: Any, moecheck_judge: Any) -> None:
+        if not isinstance(target, str) and name not in _names_of(target):
+            pytest.fail(f"{name} has since been given to another object. Give each target its own name.", pytrace=False)
         moecheck_judge.run(settings, test)
 
     return run
@@ -101,14 +103,15 @@ def _short(path: Path) -> str:
 
 def _name_of(target: Any) -> str:
     """The target runs in another process, which must be able to import it."""
-    for file, module, attribute in _homes(target):
-        return f"{module}:{attribute}" if "." in module else f"{_short(Path(file))}:{attribute}"
+    if name := next(_names_of(target), None):
+        return name
     raise InputError("a suite's target must be a name, or an object at the top level of a module")
 
 
-def _homes(target: Any) -> Iterator[tuple[str, str, str]]:
+def _names_of(target: Any) -> Iterator[str]:
     """The module that defines it comes first."""
-    for name in (getattr(target, "__module__", ""), *list(sys.modules)):
-        members = getattr(sys.modules.get(name), "__dict__", {})
+    for module in (getattr(target, "__module__", ""), *list(sys.modules)):
+        members = getattr(sys.modules.get(module), "__dict__", {})
         if isinstance(file := members.get("__file__"), str):
-            yield from ((file, name, attribute) for attribute, value in list(members.items()) if value is target)
+            for attribute in [attribute for attribute, value in members.items() if value is target]:
+                yield f"{module}:{attribute}" if "." in module else f"{_short(Path(file))}:{attribute}"

@@ -2,9 +2,12 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from moecheck.reports.drift import accuracy_changes
+from moecheck.core.errors import InputError
+from moecheck.core.supports import Supports
+from moecheck.reports.drift import TOO_FEW, accuracy_changes
 from moecheck.reports.failures import grouped, unsaved
 from moecheck.reports.rows import Row, Run
 from moecheck.reports.summary import describe, incompleteness
@@ -15,38 +18,63 @@ _MOST_LISTED = 100
 
 def compare(run: Run, baseline: Run) -> dict[str, Any]:
     before, after = _by_case(baseline), _by_case(run)
-    old_bugs = {(row.status, row.signature, row.target) for row in baseline.rows if row.is_failure}
+    old_bugs = {_bug(row) for row in baseline.rows if row.is_failure}
     outcomes: dict[str, list[Row]] = defaultdict(list)
     for key, row in after.items():
         outcomes[_outcome(before.get(key), row, old_bugs)].append(row)
     passing = [(before[row.id, row.target], row) for row in (*outcomes["bit_identical"], *outcomes["changed"])]
-    counts: dict[str, Any] = {name: len(outcomes[name]) for name in _OUTCOMES}
-    counts |= {"only_in_baseline": len(before.keys() - after.keys()), "only_in_run": len(after.keys() - before.keys())}
+    absent = [row for key, row in before.items() if key not in after]
+    lost = [(row, row.status, row.reason) for row in outcomes["no_longer_judged"]] + _given_up(absent, run, baseline)
+    counts: dict[str, Any] = {name: len(outcomes[name]) for name in _OUTCOMES} | {"no_longer_judged": len(lost)}
+    counts |= {"only_in_baseline": len(absent), "only_in_run": len(after.keys() - before.keys())}
     accuracy = accuracy_changes(passing)
 
-    doubts = [
-        f"{name}: {gap}" for name, each in (("After", run), ("Before", baseline)) if (gap := incompleteness(each))
-    ]
-    if not passing and not counts["fixed"]:
-        doubts.append("No case passes in both runs.")
+    doubts = list(_doubts(run, baseline, bool(passing or counts["fixed"]), accuracy))
     if stale := _stale_code(run, baseline):
         doubts.append(stale)
         counts["not_compared"] += counts["bit_identical"]
         counts["bit_identical"] = None
-    less_accurate = any(each["change"] == "less accurate" for each in accuracy)
-    worse = counts["newly_failing"] or counts["no_longer_judged"] or less_accurate
-    lost = outcomes["no_longer_judged"][:_MOST_LISTED]
+    worse = counts["newly_failing"] or lost or any(each["change"] == "less accurate" for each in accuracy)
+    same = ["Both runs loaded the same code."] * (not stale and _is_same_code(run, baseline))
     return {
         "status": "regression" if worse else "not compared" if doubts else "no regression",
         "baseline": describe(baseline),
-        "warnings": doubts + _differences(run, baseline, counts),
+        "warnings": doubts + same + _differences(run, baseline, counts),
         "counts": counts,
         "newly_failing": _listed(outcomes["newly_failing"], run),
         "fixed": _listed([before[row.id, row.target] for row in outcomes["fixed"]], baseline),
-        "no_longer_judged": [{"label": str(row.case), "status": row.status, "reason": row.reason} for row in lost],
+        "no_longer_judged": [
+            {"label": str(row.case), "status": status, "reason": reason} for row, status, reason in lost[:_MOST_LISTED]
+        ],
         "accuracy": accuracy,
         "speed": _speed(passing),
     }
+
+
+def _doubts(run: Run, baseline: Run, has_pairs: bool, accuracy: list[dict[str, Any]]) -> Iterator[str]:
+    """Why finding no regression would not mean that there is none."""
+    for name, each in (("After", run), ("Before", baseline)):
+        yield from (f"{name}: {gap}" for gap in (*each.texts("complaints"), incompleteness(each)) if gap)
+    if not has_pairs:
+        yield "No case passes in both runs."
+    if any(each["change"] == TOO_FEW for each in accuracy):
+        yield "The error grew, but on too few tokens to tell that from chance. Use more cases or tokens."
+
+
+def _given_up(absent: list[Row], run: Run, baseline: Run) -> list[tuple[Row, str, str]]:
+    """Cases are drawn within a target's limits. So narrower limits show as passes that the later run lacks."""
+    if not run.table("supports") or run.table("supports") == baseline.table("supports"):
+        return []
+    try:
+        supports = Supports(**run.table("supports"))
+    except (TypeError, InputError) as error:
+        raise InputError(f"supports in {run.folder / 'run.json'} is malformed: {error}") from None
+    return [(row, "skip", why) for row in absent if row.status == "pass" and (why := supports.refusal(row.case))]
+
+
+def _bug(row: Row) -> tuple[str, str, str | None]:
+    """Without the line of a crash, which any edit may move."""
+    return row.status, row.signature.rstrip("0123456789"), row.target
 
 
 def _by_case(run: Run) -> dict[tuple[str, str | None], Row]:
@@ -60,11 +88,12 @@ def _by_case(run: Run) -> dict[tuple[str, str | None], Row]:
 
 def _outcome(old: Row | None, new: Row, old_bugs: set[tuple[str, str, str | None]]) -> str:
     if new.is_failure:
-        if old is not None and old.is_judged:
-            return "still_failing" if old.is_failure else "newly_failing"
-        # With no earlier verdict on this case, it is new unless the baseline or a ledger has that bug.
-        is_old = new.known is not None or (new.status, new.signature, new.target) in old_bugs
-        return "not_compared" if is_old else "newly_failing"
+        is_old = new.known is not None or _bug(new) in old_bugs
+        if old is None or not old.is_judged:
+            return "not_compared" if is_old else "newly_failing"
+        # One bug may get its cause named on one output and not on the next.
+        alike = new.status == old.status and not (new.signature and old.signature)
+        return "still_failing" if old.is_failure and (is_old or alike) else "newly_failing"
     if old is None or not old.is_judged:
         return "not_compared"
     if not new.is_judged:
@@ -80,19 +109,22 @@ def _listed(rows: list[Row], run: Run) -> list[dict[str, Any]]:
     return [unsaved(group, run.text("target") or "") for group in grouped(rows)[:_MOST_LISTED]]
 
 
-def _stale_code(run: Run, baseline: Run) -> str:
+def _is_same_code(run: Run, baseline: Run) -> bool:
     """A run may load a few files more, as it needs them. But code that differs has a file that each lacks."""
     ours, theirs = ({str(digest) for digest in each.table("code").values()} for each in (run, baseline))
-    revisions = [each.text("revision") or each.text("commit") for each in (run, baseline)]
-    if None in revisions or revisions[0] == revisions[1] or run.text("target") != baseline.text("target"):
-        return ""
-    if ours <= theirs or theirs <= ours:
+    names = {(each.text("target") or "").rpartition(":")[2] for each in (run, baseline)}
+    return len(names) == 1 and (ours <= theirs or theirs <= ours)
+
+
+def _stale_code(run: Run, baseline: Run) -> str:
+    ours, theirs = ((each.text("revision") or each.text("commit"), each.facts.get("dirty")) for each in (run, baseline))
+    if ours[0] and theirs[0] and ours != theirs and _is_same_code(run, baseline):
         return (
             "The revisions differ, but the code that was loaded has the same hashes, so the change was not checked. "
             "Either it touches nothing that the target loads, or both loaded one copy, as from an editable install."
         )
     if strays := [*run.texts("outside_revision"), *baseline.texts("outside_revision")]:
-        return f"{strays[0]} was loaded from the work tree, not from the revisions, as with an editable install."
+        return f"{strays[0]} was loaded, which is not the revision's own. Is it installed from elsewhere, or editable?"
     return ""
 
 

@@ -68,6 +68,8 @@ def _headline(comparison: dict[str, Any]) -> str:
         return f"with a REGRESSION: {', '.join(parts)}"
     if comparison["status"] == "not compared":
         return "but NOT COMPARED with the baseline"
+    if counts["only_in_baseline"] or counts["only_in_run"]:
+        return "no regression in the cases that both runs have"
     same = counts["bit_identical"] and not counts["changed"] and not counts["fixed"] and not counts["still_failing"]
     return "no regression" + f": {counts['fixed']:,} fixed" * bool(counts["fixed"]) + ": bit-identical" * bool(same)
 
@@ -230,6 +232,8 @@ def _missed(who: str, faults: dict[str, Any] | None, most: int, more: str) -> It
         inside: list[Block] = [_some(faults["missed"], 2 * most, line)]
         inside.append(Paragraph(f"The faults were tried on cut-down copies of a few of the cases.{more}"))
         yield Fold(f"{who} miss {len(faults['missed'])} of {faults['tried']} planted faults", inside)
+    elif faults and not faults["tried"]:
+        yield Paragraph(f"{who} could not be tried: no planted fault applies to these cases.{more}")
     elif faults:
         yield Paragraph(f"{who} miss none of {faults['tried']} planted faults.{more}")
 

@@ -1,10 +1,11 @@
 """Running one command on a git revision of the user's code, in a copy. Their work tree and repository are only read."""
 
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,19 @@ class Repository:
     def is_dirty(self) -> bool:
         return bool(_git(self.root, "git failed", "--no-optional-locks", "status", "--porcelain", "-uno"))
 
-    def run(self, commit: str, copy: Path, setup: str | None, target: str, arguments: Sequence[str], out: Path) -> None:
+    def changed(self, base: str, head: str) -> list[str]:
+        return _git(self.root, "git failed", "diff", "--name-only", "--no-renames", "-z", base, head).split("\0")[:-1]
+
+    def run(
+        self,
+        commit: str,
+        changed: Sequence[str],
+        copy: Path,
+        setup: str | None,
+        target: str,
+        arguments: Sequence[str],
+        out: Path,
+    ) -> None:
         """Leave the record of `moecheck ARGUMENTS` at that commit in `out`. All output goes to stderr."""
         self._check_out(commit, copy)
         target, borrowed = self._target_in(copy, target)
@@ -57,8 +70,10 @@ class Repository:
             *facts.get("notes", ()),
             *[f"{borrowed} is not in this revision, and came from the work tree"] * bool(borrowed),
         ]
-        added = {"revision": commit, "notes": notes, "outside_revision": self._tracked_among(facts["code"])}
-        write_json(out / "run.json", facts | added)
+        own = Path(moecheck.__file__).resolve().parent  # one moecheck must judge both revisions
+        code = {Path(file): digest for file, digest in facts["code"].items() if not Path(file).is_relative_to(own)}
+        strays = [*self._tracked_among(code), *_other_copies(code, changed, copy)]
+        write_json(out / "run.json", facts | {"revision": commit, "notes": notes, "outside_revision": strays})
 
     def _check_out(self, commit: str, copy: Path) -> None:
         """The copy borrows the repository's objects, so it needs no clone, and a shallow one will do."""
@@ -84,14 +99,21 @@ class Repository:
             shutil.copy(file, there)
         return f"{name}:{attribute}", name * borrowed
 
-    def _tracked_among(self, files: Sequence[str]) -> list[str]:
-        """moecheck's own files are left out: one moecheck must judge both revisions."""
-        tracked = set(_git(self.root, "git failed", "ls-files", "-z").split("\0"))
-        own = Path(moecheck.__file__).resolve().parent
-        inside = (
-            Path(file) for file in files if Path(file).is_relative_to(self.root) and not Path(file).is_relative_to(own)
-        )
-        return sorted(tracked & {str(file.relative_to(self.root)) for file in inside})
+    def _tracked_among(self, files: Iterable[Path]) -> list[str]:
+        tracked = {self.root / name for name in _git(self.root, "git failed", "ls-files", "-z").split("\0")}
+        return sorted(map(str, tracked.intersection(files)))
+
+
+def _other_copies(code: dict[Path, str], changed: Sequence[str], copy: Path) -> Iterator[str]:
+    """Files from outside the copy that go by the name of a changed file, and were loaded in its place."""
+
+    def name(path: Path) -> tuple[str, ...]:
+        return path.parts[-2:] if path.stem == "__init__" else path.parts[-1:]
+
+    for file in (copy / each for each in changed if (copy / each).is_file()):
+        namesakes = [path for path in code if name(path) == name(file) and not path.is_relative_to(copy.resolve())]
+        if namesakes and hashlib.sha256(file.read_bytes()).hexdigest() not in code.values():
+            yield str(namesakes[0])
 
 
 def _with_whole_paths(arguments: Sequence[str]) -> list[str]:

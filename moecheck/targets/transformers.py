@@ -99,10 +99,13 @@ _SUPPORTS = Supports(
 _ROUNDS = set(USUAL_PLACES) - {"shrink", "expand", "routing_weight"} | {"merged_weight"}
 _NOTES = (f"transformers {_transformers.__version__} with PEFT {_peft.__version__}",)
 
-EAGER = PreparedTarget(functools.partial(Layer, "eager"), _SUPPORTS, Precision(_ROUNDS), notes=_NOTES)
+EAGER = PreparedTarget(
+    functools.partial(Layer, "eager"), _SUPPORTS, Precision(_ROUNDS), notes=_NOTES, source=_transformers.__file__
+)
 GROUPED = PreparedTarget(
     functools.partial(Layer, "grouped_mm"),
     replace(_SUPPORTS, hidden_multiple=8, intermediate_multiple=8),  # torch's grouped_mm wants rows of 16 bytes
     Precision(_ROUNDS - {"partial_sum"}),
     notes=_NOTES,
+    source=_transformers.__file__,
 )

@@ -11,7 +11,7 @@ from moecheck.fuzz.sizes import usual_need
 from moecheck.optimized import MAX_EXPERTS, ogs
 from moecheck.optimized.ogs import library
 
-_NOTES = library.load()
+_NOTES, _SOURCE = library.load(), str(library.locate()[0] / "__init__.py")
 _MEMORY = functools.partial(usual_need, copies=5)  # padding, joining and swizzling each make one or two
 _SUPPORTS = Supports(
     dtypes=("bfloat16", "float16"),
@@ -27,6 +27,7 @@ FUSED = PreparedTarget(
     Precision(rounds={"hidden", "weighted"}),
     memory=_MEMORY,
     notes=_NOTES,
+    source=_SOURCE,
     devices=("cuda",),
 )
 UNFUSED = PreparedTarget(
@@ -35,5 +36,6 @@ UNFUSED = PreparedTarget(
     Precision(rounds={"product", "bias", "shrink", "gate_up", "hidden", "down"}),
     memory=_MEMORY,
     notes=_NOTES,
+    source=_SOURCE,
     devices=("cuda",),
 )

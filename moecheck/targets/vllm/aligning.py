@@ -44,7 +44,14 @@ def align_by_slot(p: AlignProblem) -> Alignment:
     )
 
 
-BASE = FunctionTarget(align, replace(_SUPPORTS, max_slots=0), stage="align", notes=library.notes(), devices=("cuda",))
+BASE = FunctionTarget(
+    align,
+    replace(_SUPPORTS, max_slots=0),
+    stage="align",
+    notes=library.notes(),
+    source=library.source(),
+    devices=("cuda",),
+)
 BY_SLOT = replace(
     BASE,
     function=align_by_slot,

@@ -1,6 +1,7 @@
 """Any of vLLM's modular experts classes as a target."""
 
 import functools
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -92,6 +93,7 @@ def vllm_target(
         memory=functools.partial(usual_need, copies=5),
         notes=library.notes(),
         devices=("cuda",),
+        source=getattr(sys.modules.get(experts.__module__), "__file__", None),
     )
 
 

@@ -30,6 +30,10 @@ def folder() -> Path:
     return Path(spec.origin).parent
 
 
+def source() -> str:
+    return str(folder() / "__init__.py")
+
+
 @functools.cache
 def version() -> str:
     """Read without importing it. A source tree that was never built has none."""

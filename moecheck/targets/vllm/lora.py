@@ -17,6 +17,7 @@ from moecheck.targets.vllm import library, source_tree
 _MODULES = ("fused_moe_lora_op", "utils")
 _TILE = ("block_m", "block_n", "block_k", "group_size_m", "num_warps", "num_stages", "split_k")
 _SPARSITY = 8  # with this many groups or more for each pair, vLLM skips the alignment
+_MOST_REPEATED = 2**22
 
 _notes = library.notes()
 if torch.cuda.is_available():
@@ -35,18 +36,28 @@ def lora(p: LoraProblem) -> Tensor:
     else:
         alignment = reference.align(p.align_problem(shrink[0]))
     present = p.token_slot.unique().int()
-    out = p.v.new_zeros(T, k, sum(b.shape[2] for b in p.lora_b))
+    zeros = p.v.new_zeros(T, k, sum(b.shape[2] for b in p.lora_b))
     weights = torch.ones_like(p.topk_ids, dtype=torch.float32) if p.topk_weights is None else p.topk_weights
-    _op.fused_moe_lora(
-        *(out, p.v.flatten(0, -2), list(p.lora_a), list(p.lora_b), weights, *alignment, p.token_slot.int(), R, k),
-        torch.nn.functional.pad(present, (0, L + 1 - len(present)), value=-1),
-        torch.tensor([L + 1], dtype=torch.int32),
-        torch.nn.functional.pad(p.slot_enabled.int(), (0, 1)),
-        *shrink,
-        *expand,
-        p.topk_weights is not None,
-    )
-    return out
+
+    def added_to(out: Tensor) -> Tensor:
+        _op.fused_moe_lora(
+            *(out, p.v.flatten(0, -2), list(p.lora_a), list(p.lora_b), weights, *alignment, p.token_slot.int(), R, k),
+            torch.nn.functional.pad(present, (0, L + 1 - len(present)), value=-1),
+            torch.tensor([L + 1], dtype=torch.int32),
+            torch.nn.functional.pad(p.slot_enabled.int(), (0, 1)),
+            *shrink,
+            *expand,
+            p.topk_weights is not None,
+        )
+        return out
+
+    term = added_to(zeros)
+    # In a layer the output holds the base product. On zeros, writing over it would look like adding to it.
+    if term.numel() <= _MOST_REPEATED:
+        kept = added_to(torch.ones_like(term)).float() - term
+        if ((kept - 1).abs() > 0.5 + term.abs().amax(2, keepdim=True) / 8).any():
+            raise ArithmeticError("fused_moe_lora does not add to what its output held")
+    return term
 
 
 def _tile(p: LoraProblem, half: str) -> list[int]:
@@ -74,6 +85,7 @@ TARGET = FunctionTarget(
     ),
     Precision(rounds={"shrink"}, tf32=True),
     stage="lora",
+    source=library.source(),
     notes=_notes if torch.cuda.is_available() else (*_notes, source_tree.CANNOT_RUN),
     devices=("cuda",) if torch.cuda.is_available() else ("cpu",),
 )
