@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -52,11 +52,7 @@ class Record:
     def start_afresh(self) -> None:
         """An earlier run is moved to `earlier/1`, `earlier/2` and so on, never overwritten."""
         if present := [self.folder / name for name in _PARTS if (self.folder / name).exists()]:
-            places = (self.folder / "earlier" / str(n) for n in itertools.count(1))
-            self.moved_to = next(place for place in places if not place.exists())
-            self.moved_to.mkdir(parents=True)
-            for path in present:
-                path.rename(self.moved_to / path.name)
+            self.moved_to = set_aside(self.folder, present)
         self.results.touch()
 
     def describe(self, facts: dict[str, Any]) -> None:
@@ -103,6 +99,14 @@ class Record:
         }
         write_json(path, {"version": FORMAT_VERSION, **_without_profile(finding.result), "target": target, **facts})
         return path
+
+
+def set_aside(folder: Path, paths: Iterable[Path]) -> Path:
+    places = (folder / "earlier" / str(n) for n in itertools.count(1))
+    (place := next(place for place in places if not place.exists())).mkdir(parents=True)
+    for path in paths:
+        path.rename(place / path.name)
+    return place
 
 
 def _without_profile(result: Result) -> dict[str, Any]:

@@ -79,7 +79,13 @@ def test_what_is_no_longer_judged_is_a_regression(before, compared):
 def test_narrower_limits_are_a_regression_though_they_change_the_cases(before, compared):
     made = compared(before, before[2:3], supports=asdict(Supports(max_slots=0)))
     assert "3 no longer judged" in made.markdown().splitlines()[0]
-    assert "bit-identical" not in compared(before, before[2:3]).markdown().splitlines()[0]
+    assert "bit-identical" not in compared(before, before[1:]).markdown().splitlines()[0]
+    assert compared(before, before[2:3]).data["comparison"]["status"] == "not compared"
+
+
+def test_a_run_of_one_target_pairs_with_a_run_of_several(before, compared):
+    several = [replace(each, target=name) for each in before for name in ("kernel.py:layer", "other")]
+    assert compared(several, before).data["comparison"]["counts"]["bit_identical"] == len(before)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """`moecheck report` and `moecheck compare`."""
 
-import contextlib
 import itertools
-import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +13,7 @@ from typer import Argument, Option
 from moecheck.cli.display import remark
 from moecheck.cli.options import TargetName
 from moecheck.core.errors import InputError
-from moecheck.fuzz.record import Record
+from moecheck.fuzz.record import set_aside
 
 if TYPE_CHECKING:
     from moecheck.reports.report import Report
@@ -83,33 +82,38 @@ def compare(
 
     revisions = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
     if not 1 <= len(revisions) <= 2:
-        raise InputError("compare takes one or two revisions, and then any options of `check`")
+        raise InputError("compare takes one or two revisions first, and then options: `compare main HEAD --tokens 16`")
+    if formats := [word for word in words if word.removeprefix("--") in _NAMES and word.startswith("--")]:
+        raise InputError(f"compare needs no {formats[0]}: it writes every format into --out")
     present_tolerances(atol, rtol)
     repository = Repository.around_here()
     commits = dict(zip(("base", "head"), map(repository.commit, [*revisions, "HEAD"][:2]), strict=True))
     if commits["base"] == commits["head"]:
         raise InputError(f"both revisions are {commits['base'][:12]}. Only commits are compared, not the work tree")
-    if repository.is_dirty:
-        remark("The work tree has uncommitted changes, which are in neither revision.")
     command = ["fuzz", "--no-steer", "--max-cases", str(fuzz)] if fuzz else ["check"]
     command, changed = [*command, *words[len(revisions) :]], repository.changed(*commits.values())
-    with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moecheck-")))
-        records = {name: stack.enter_context(Record(out / name)) for name in commits}
-        # If this comparison breaks off, the last one's verdict must not stand in for it.
-        for record in records.values():
-            record.start_afresh()
-        for path in _files_in(out).values():
-            path.unlink(missing_ok=True)
+    _set_aside(out, commits)
+    with tempfile.TemporaryDirectory(prefix="moecheck-") as scratch:
         for name, commit in commits.items():
             remark(f"{name}    {commit[:12]}")
-            # A folder of its own, or a campaign would run the saved failures of the last comparison.
-            fresh, quick = scratch / f"{name}-run", ["--shrink-time", "0"] * (name == "base")
-            repository.run(commit, changed, scratch / name, setup, target, [*command, *quick], fresh)
-            shutil.copytree(fresh, records[name].folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".lock"))
+            quick = ["--shrink-time", "0"] * (name == "base")
+            repository.run(
+                commit, changed, Path(scratch, name), setup, target, [*command, *quick], out.resolve() / name
+            )
     made = Report.of(out / "head", out / "base", atol, rtol, planted)
     _deliver(made, _files_in(out))
     raise typer.Exit(_STATUSES[made.data["comparison"]["status"]] if fail_on_regression else 0)
+
+
+def _set_aside(out: Path, runs: Iterable[str]) -> None:
+    """The last comparison must not stand in for one that breaks off, nor lend a campaign its saved failures."""
+    folders = [out / name for name in runs if (out / name).exists()]
+    if strangers := [
+        folder for folder in folders if not (folder / "results.jsonl").is_file() and any(folder.glob("[!.]*"))
+    ]:
+        raise InputError(f"{strangers[0]} is in the way, and is no run. Give another --out")
+    if present := [*folders, *filter(Path.exists, _files_in(out).values())]:
+        set_aside(out, present)
 
 
 def _files_in(folder: Path | None) -> dict[str, Path]:

@@ -61,7 +61,9 @@ def load_target(name: str) -> Target:
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     except (Exception, SystemExit) as error:
-        raise InputError(f"importing {place} raised {type(error).__name__}: {error}") from error
+        hint = ". A module of a package is named as package.module:function, with its root on PYTHONPATH"
+        said = f"importing {place} raised {type(error).__name__}: {error}"
+        raise InputError(said + hint * isinstance(error, ImportError)) from error
     if not hasattr(module, attribute):
         raise InputError(f"{place} has nothing called {attribute!r}")
     return as_target(getattr(module, attribute))

@@ -48,7 +48,7 @@ class Gathering:
             mine.results.append(result)
             mine.tally.add(result)
 
-    def finish(self, stopped: bool) -> tuple[list[str], bool]:
+    def finish(self, stopped: bool, shrink: bool) -> tuple[list[str], bool]:
         """The lines of a summary, and whether enough was judged and recorded for a pass."""
         complaints = [*self.gaps[:3], *["No test of a moecheck suite gave a result."] * (not self._targets)]
         shortfalls = {target: mine.tally.shortfall(_MIN_JUDGED) for target, mine in self._targets.items()}
@@ -61,7 +61,7 @@ class Gathering:
             if self._folder or any(mine.tally.failures for mine in self._targets.values()):
                 with Record(self._folder or Path(tempfile.mkdtemp(prefix="moecheck-"))) as record:
                     self._write(record, complaints, stopped)
-                    lines += self._findings(record, 0 if stopped else _SHRINK_SECONDS)
+                    lines += self._findings(record, _SHRINK_SECONDS * shrink)
                 lines.append(f"The run is in {record.folder}, for `moecheck report`.")
         except (InputError, OSError) as error:
             complaints.append(f"The run could not be kept: {error}")
@@ -77,7 +77,11 @@ class Gathering:
                 record.append(result)
                 tally.add(result)
         infos = [mine.info for _, mine in sorted(self._targets.items())]
-        facts = {"command": "pytest", "target": ", ".join(sorted(self._targets)), "started": self._started}
+        facts: dict[str, Any] = {
+            "command": "pytest",
+            "target": ", ".join(sorted(self._targets)),
+            "started": self._started,
+        }
         facts |= {**next(iter(infos), {}), "device": ", ".join(sorted(self._devices)), "code": self._code}
         if len(infos) > 1:
             del facts["supports"]

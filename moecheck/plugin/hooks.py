@@ -62,7 +62,9 @@ class _Controller:
         if self._config.option.collectonly or not (self._gathering or self._config.getoption("moecheck_report")):
             return
         stopped = exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or bool(session.shouldfail)
-        self._lines, sound = self._gathered().finish(stopped)
+        self._lines, sound = self._gathered().finish(
+            stopped, shrink=exitstatus != pytest.ExitCode.INTERRUPTED or bool(session.shouldfail)
+        )
         if not sound and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

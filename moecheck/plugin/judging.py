@@ -62,7 +62,11 @@ class Judge:
         if self._worker is None or self._worker[0] != key:
             self._stack.close()
             self._worker, self._hashes_sent = None, 0
-            options = self._options | {"number": self._number, "threads": self._threads, "path": sys.path}
+            options: dict[str, Any] = self._options | {
+                "number": self._number,
+                "threads": self._threads,
+                "path": sys.path,
+            }
             try:
                 self._worker = key, self._stack.enter_context(Worker(suite.target, timeout=suite.timeout, **options))
             except InputError as error:

@@ -13,16 +13,18 @@ from moecheck.reports.rows import Row, Run
 from moecheck.reports.summary import describe, incompleteness
 
 _OUTCOMES = ("newly_failing", "no_longer_judged", "fixed", "still_failing", "bit_identical", "changed", "not_compared")
-_MOST_LISTED = 100
+_MOST_LISTED, _MOST_ABSENT = 100, 0.5
 
 
 def compare(run: Run, baseline: Run) -> dict[str, Any]:
-    before, after = _by_case(baseline), _by_case(run)
+    by_target = any(row.target for each in (run, baseline) for row in each.rows[:1])
+    before, after = _by_case(baseline, by_target), _by_case(run, by_target)
+    earlier = {row: before[key] for key, row in after.items() if key in before}
     old_bugs = {_bug(row) for row in baseline.rows if row.is_failure}
     outcomes: dict[str, list[Row]] = defaultdict(list)
-    for key, row in after.items():
-        outcomes[_outcome(before.get(key), row, old_bugs)].append(row)
-    passing = [(before[row.id, row.target], row) for row in (*outcomes["bit_identical"], *outcomes["changed"])]
+    for row in after.values():
+        outcomes[_outcome(earlier.get(row), row, old_bugs)].append(row)
+    passing = [(earlier[row], row) for row in (*outcomes["bit_identical"], *outcomes["changed"])]
     absent = [row for key, row in before.items() if key not in after]
     lost = [(row, row.status, row.reason) for row in outcomes["no_longer_judged"]] + _given_up(absent, run, baseline)
     counts: dict[str, Any] = {name: len(outcomes[name]) for name in _OUTCOMES} | {"no_longer_judged": len(lost)}
@@ -30,6 +32,9 @@ def compare(run: Run, baseline: Run) -> dict[str, Any]:
     accuracy = accuracy_changes(passing)
 
     doubts = list(_doubts(run, baseline, bool(passing or counts["fixed"]), accuracy))
+    # Other limits move the cases, and what those lose is counted above.
+    if run.table("supports") == baseline.table("supports") and passing and len(absent) > _MOST_ABSENT * len(before):
+        doubts.append(f"Only {len(before) - len(absent):,} of the baseline's {len(before):,} cases ran again.")
     if stale := _stale_code(run, baseline):
         doubts.append(stale)
         counts["not_compared"] += counts["bit_identical"]
@@ -42,7 +47,7 @@ def compare(run: Run, baseline: Run) -> dict[str, Any]:
         "warnings": doubts + same + _differences(run, baseline, counts),
         "counts": counts,
         "newly_failing": _listed(outcomes["newly_failing"], run),
-        "fixed": _listed([before[row.id, row.target] for row in outcomes["fixed"]], baseline),
+        "fixed": _listed([earlier[row] for row in outcomes["fixed"]], baseline),
         "no_longer_judged": [
             {"label": str(row.case), "status": status, "reason": reason} for row, status, reason in lost[:_MOST_LISTED]
         ],
@@ -77,12 +82,14 @@ def _bug(row: Row) -> tuple[str, str, str | None]:
     return row.status, row.signature.rstrip("0123456789"), row.target
 
 
-def _by_case(run: Run) -> dict[tuple[str, str | None], Row]:
+def _by_case(run: Run, by_target: bool) -> dict[tuple[str, str | None], Row]:
     """Of a case that ran more than once, a failure counts first, and then a pass."""
     found: dict[tuple[str, str | None], Row] = {}
+    only_target = run.text("target") if by_target else None
     for row in run.rows:
-        if (held := found.get((row.id, row.target))) is None or row.is_failure or not held.is_judged:
-            found[row.id, row.target] = row
+        key = row.id, row.target or only_target
+        if (held := found.get(key)) is None or row.is_failure or not held.is_judged:
+            found[key] = row
     return found
 
 
@@ -120,8 +127,8 @@ def _stale_code(run: Run, baseline: Run) -> str:
     ours, theirs = ((each.text("revision") or each.text("commit"), each.facts.get("dirty")) for each in (run, baseline))
     if ours[0] and theirs[0] and ours != theirs and _is_same_code(run, baseline):
         return (
-            "The revisions differ, but the code that was loaded has the same hashes, so the change was not checked. "
-            "Either it touches nothing that the target loads, or both loaded one copy, as from an editable install."
+            "The revisions differ, but the code that was loaded has the same hashes. Either the change touches no code "
+            "that the target loads, or both runs loaded one copy of it, as from an editable install."
         )
     if strays := [*run.texts("outside_revision"), *baseline.texts("outside_revision")]:
         return f"{strays[0]} was loaded, which is not the revision's own. Is it installed from elsewhere, or editable?"

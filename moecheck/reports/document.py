@@ -16,6 +16,11 @@ _LEGEND = (
     "Of the cases that passed: the largest share of the rounding budget, where 100% fails; the largest absolute error; "
     "the median relative error; the most ULPs; and the smallest error in an adapter's term that would have failed."
 )
+_FLAGGING = (
+    "Groups of tokens whose error moved are compared in pairs. A change is flagged if it is beyond chance and over 2%, "
+    "or in float32 over 4×, which a reordered sum can cause."
+)
+_FALSELY_CAUGHT = " Some faults may count as caught for that reason alone."
 _OUTCOMES = {
     "newly_failing": "newly failing",
     "no_longer_judged": "no longer judged",
@@ -37,6 +42,8 @@ def opening(report: dict[str, Any], most: int) -> list[Block]:
     basis += [[Strong("Device: "), *_device(run)], [Strong("Cases: "), _cases(report)]]
     basis += [[Strong("Triton kernels launched: "), *_kernels(report["kernels"], most)]]
     basis += [[Strong("Note: "), Code(note)] for note in run["notes"][:most]]
+    own_notes = [note for note in comparison["baseline"]["notes"] if note not in run["notes"]] if comparison else []
+    basis += [[Strong("Note on the baseline: "), Code(note)] for note in own_notes[:most]]
     basis += [[Strong("Known failure: "), Code(name), f" ×{n:,}"] for name, n in list(report["known"].items())[:most]]
     blocks: list[Block] = [Heading(f"moecheck: {title}", 1), Items(basis)]
     if reasons := report["not_judged"]:
@@ -67,7 +74,7 @@ def _headline(comparison: dict[str, Any]) -> str:
         parts += ["less accurate"] * any(each["change"] == "less accurate" for each in comparison["accuracy"])
         return f"with a REGRESSION: {', '.join(parts)}"
     if comparison["status"] == "not compared":
-        return "but NOT COMPARED with the baseline"
+        return "and NOT COMPARED with the baseline"
     if counts["only_in_baseline"] or counts["only_in_run"]:
         return "no regression in the cases that both runs have"
     same = counts["bit_identical"] and not counts["changed"] and not counts["fixed"] and not counts["still_failing"]
@@ -76,7 +83,7 @@ def _headline(comparison: dict[str, Any]) -> str:
 
 def _identity(run: dict[str, Any]) -> list[str]:
     commit = run["revision"] or run["commit"]
-    where = [" at commit ", Code(commit[:12])] if commit else [", not in a git repository"]
+    where = [" at commit ", Code(commit[:12])] if commit else [", not tracked by git"]
     return [Code(run["target"] or "unknown"), *where, " with uncommitted changes" * bool(run["dirty"])]
 
 
@@ -118,7 +125,7 @@ def _comparison(comparison: dict[str, Any], most: int) -> Iterator[Block]:
         rows: list[list[Text]] = [
             [
                 each["group"],
-                Strong(each["change"]) if each["change"] != "no change" else each["change"],
+                Strong(each["change"]) if each["change"] != "no change" else "not flagged",
                 f"{each['ratio']:.3g}×",
                 f"{each['worse']:,} of {each['pairs']:,}",
                 f"{max(each['p'], 1e-99):.0e}" if each["p"] < 0.01 else f"{each['p']:.2f}",
@@ -126,6 +133,7 @@ def _comparison(comparison: dict[str, Any], most: int) -> Iterator[Block]:
             for each in changes[: 2 * most]
         ]
         yield Table(["where bits changed", "accuracy", "error, after ÷ before", "token groups worse", "p"], rows, 2)
+        yield Paragraph(_FLAGGING)
     if speed := comparison["speed"]:
         yield from _speed(speed, most)
 
@@ -214,7 +222,10 @@ def _tolerances(report: dict[str, Any], most: int) -> Iterator[Block]:
         if theirs := each["present"]:
             who = f"In {name} your atol={theirs['atol']:g}, rtol={theirs['rtol']:g}"
             if theirs["atol"] < theirs["atol_needed"]:
-                yield Paragraph(f"{who} may reject a correct kernel, which can need atol={theirs['atol_needed']:g}.")
+                yield Paragraph(
+                    f"{who} may reject a correct kernel, which at that rtol can need atol={theirs['atol_needed']:g}."
+                    + _FALSELY_CAUGHT
+                )
             yield from _missed(who, theirs["faults"], most, "")
 
 

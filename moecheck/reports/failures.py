@@ -15,7 +15,8 @@ _MOST_UNSAVED = 100
 def failures(run: Run) -> list[dict[str, Any]]:
     """Those under `failures/`, and any that the run was stopped before it could save."""
     rows, target = [row for row in run.rows if row.is_failure and row.known is None], run.text("target") or ""
-    found, saved = [], set()
+    found: list[dict[str, Any]] = []
+    saved = set()
     for path, finding in read_saved_failures(run.folder) if rows else ():
         result = finding.result
         saved.add((result.status, result.signature, result.target))

@@ -62,7 +62,7 @@ class Row:
         self.kernels: tuple[str, ...] = _shared(tuple(get("kernels") or ()))
         self.sampled = get("sampled_tokens") is not None
         timing = get("timing")
-        self.timing = timing and (
+        self.timing: Any = timing and (
             _positive(timing["microseconds"]),
             _positive(timing["spread"]),
             bool(timing["in_graph"]),
@@ -108,7 +108,9 @@ class Run:
         folder = folder.parent if folder.name in ("run.json", "results.jsonl") else folder
         for name in ("run.json", "results.jsonl"):
             if not (folder / name).is_file():
-                raise InputError(f"{folder} holds no run: it has no {name}. `moecheck check --out DIR` keeps one")
+                inside = " and ".join(str(each.parent) for each in sorted(folder.glob("*/run.json"))[:2])
+                hint = f"There are runs in {inside}" if inside else "`moecheck check --out DIR` keeps one"
+                raise InputError(f"{folder} holds no run: it has no {name}. {hint}")
         facts = read_description(folder)
         gc.disable()  # it would walk the growing list again and again, which doubles the time
         try:

@@ -45,6 +45,8 @@ def tolerances(
     verdict = expectation.judge(expectation.truth.to(p.x.dtype))
     if not verdict.accuracy or None in verdict.accuracy["atol_needed"] or not expectation.sigma.isfinite().all():
         raise InputError(f"no tolerance follows from this problem: {verdict.reason or 'nothing in it rounds'}")
+    if not verdict.accuracy["output_rms"]:
+        raise InputError("no tolerance follows from this problem: its output is zero")
     derived = _tightest(verdict.accuracy["atol_needed"], dtype_name(p.x.dtype), verdict.accuracy["output_rms"])
     trials = [Trial(p.select(slice(max(1, _OWN_PRODUCTS // (p.top_k * p.hidden * p.intermediate)))))]
 

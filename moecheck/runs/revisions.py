@@ -69,6 +69,7 @@ class Repository:
         notes = [
             *facts.get("notes", ()),
             *[f"{borrowed} is not in this revision, and came from the work tree"] * bool(borrowed),
+            *["the work tree had uncommitted changes, which are in neither revision"] * self.is_dirty,
         ]
         own = Path(moecheck.__file__).resolve().parent  # one moecheck must judge both revisions
         code = {Path(file): digest for file, digest in facts["code"].items() if not Path(file).is_relative_to(own)}
