@@ -151,18 +151,19 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 
 def read_results(folder: Path) -> Iterator[Result]:
-    return read_lines(folder, Result.from_dict)
+    return read_lines(folder, lambda line, _: Result.from_dict(parse_json(line, "it")))
 
 
-def read_lines(folder: Path, convert: Callable[[Any], _Line]) -> Iterator[_Line]:
-    """Of `results.jsonl`, one at a time. A last line that was cut short is no result."""
-    path = folder / "results.jsonl"
-    with path.open("rb") as file:
+def read_lines(folder: Path, convert: Callable[[bytes, int], _Line]) -> Iterator[_Line]:
+    """Of `results.jsonl`, one at a time, with their offsets. A last line that was cut short is no result."""
+    path, end = folder / "results.jsonl", 0
+    with path.open("rb", buffering=2**20) as file:
         for number, line in enumerate(iter(lambda: file.readline(_MAX_FILE_BYTES), b""), 1):
+            end += len(line)
             if line.isspace() or (not line.endswith(b"\n") and len(line) < _MAX_FILE_BYTES):
                 continue
             try:
-                yield convert(parse_json(line, "it"))
+                yield convert(line, end - len(line))
             except InputError as error:
                 raise InputError(f"line {number} of {path}: {error}") from None
 

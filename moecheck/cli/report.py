@@ -1,5 +1,6 @@
 """`moecheck report` and `moecheck compare`."""
 
+import gc
 import itertools
 import sys
 import tempfile
@@ -50,6 +51,7 @@ def report(
     """Report on a run, or on how it differs from a baseline. It needs no GPU."""
     from moecheck.reports.report import Report
 
+    gc.disable()  # for good: collecting the rows as the process ends takes longer than writing the report
     if fail_on_regression and baseline is None:
         raise InputError("--fail-on-regression needs --baseline")
     chosen = {"markdown": markdown, "html": html, "json": json, "junit": junit}

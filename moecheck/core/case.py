@@ -351,12 +351,12 @@ class Case:
         if type(version) is not int or version != FORMAT_VERSION:
             raise InputError(f"the case has version {version!r:.60}; this moecheck reads {FORMAT_VERSION}")
         if isinstance(data.get("source"), dict):
-            data["source"] = Source(**_known_fields(Source, data["source"]))
+            data["source"] = Source(**_known_fields(Source, data["source"], " in source"))
         if isinstance(data.get("split"), dict):
-            data["split"] = Split(**_known_fields(Split, data["split"]))
+            data["split"] = Split(**_known_fields(Split, data["split"], " in split"))
         if isinstance(data.get("adapters"), list | tuple):
             data["adapters"] = [
-                AdapterFile(**_known_fields(AdapterFile, each)) if isinstance(each, dict) else each
+                AdapterFile(**_known_fields(AdapterFile, each, " in adapters")) if isinstance(each, dict) else each
                 for each in data["adapters"]
             ]
         return cls(**_known_fields(cls, data))
@@ -438,10 +438,10 @@ def _require_int(name: str, value: Any, low: int, high: int) -> None:
         raise InputError(f"{name} must be an integer from {low} to {high}; got {value!r:.60}")
 
 
-def _known_fields(kind: type, data: dict[str, Any]) -> dict[str, Any]:
+def _known_fields(kind: type, data: dict[str, Any], where: str = "") -> dict[str, Any]:
     names = {f.name: f.default is MISSING for f in fields(kind)}
     if unknown := [name for name in data if name not in names]:
-        raise InputError(f"unknown field {unknown[0]!r:.60}; the fields are {', '.join(names)}")
+        raise InputError(f"unknown field {unknown[0]!r:.60}{where}; the fields are {', '.join(names)}")
     if missing := [name for name, required in names.items() if required and name not in data]:
-        raise InputError(f"missing field {missing[0]!r}")
+        raise InputError(f"missing field {missing[0]!r}{where}")
     return data

@@ -27,16 +27,15 @@ _Pairs = list[tuple[float, float]]
 def accuracy_changes(passing: list[tuple[Row, Row]]) -> list[dict[str, Any]]:
     """An entry for each dtype in which any error moved, and for any other group or case whose accuracy changed."""
     # Equal tokens err alike, and count once.
+    errors = [(old.by_group, new.by_group, new) for old, new in passing]
     moved = [
-        (new, list(set(zip(old.by_group, new.by_group, strict=True))))
-        for old, new in passing
-        if old.by_group != new.by_group and len(old.by_group) == len(new.by_group)
+        (row, list(set(zip(old, new, strict=True)))) for old, new, row in errors if old != new and len(old) == len(new)
     ]
     groups: dict[tuple[bool, str], list[_Pairs]] = defaultdict(list)
     for row, pairs in moved:
         for group in _groups(row.kind):
             groups[group].append(pairs)
-    few, shown = sum(len(new.by_group) for _, new in passing) < _ENOUGH_PAIRS, list[dict[str, Any]]()
+    few, shown = sum(len(new) for _, new, _ in errors) < _ENOUGH_PAIRS, list[dict[str, Any]]()
     for (is_extra, name), cases in sorted(groups.items(), key=lambda group: group[0]):
         least = _LEAST_CHANGE_IN_FLOAT32 if name == "float32" else _LEAST_CHANGE
         entry = _test(name, cases, FALSE_ALARM_RATE / 2 / len(groups), least)

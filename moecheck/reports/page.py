@@ -18,7 +18,7 @@ from moecheck.reports.blocks import Block, Code, Heading, Items, Listing, Paragr
 from moecheck.reports.rows import Row, Run
 
 _ASSETS = Path(__file__).parent / "assets"
-_MOST_LISTED, _MOST_ROWS, _MOST_SURVEYED = 20, 3000, 1000
+_MOST_LISTED, _MOST_ROWS, _MOST_SURVEYED = 20, 3000, 500
 _ROW_BYTES = _PROFILE_BYTES = 1_600_000
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from moecheck.reports.comparison import compare
 from moecheck.reports.junit import junit
 from moecheck.reports.markdown import markdown
 from moecheck.reports.page import page
-from moecheck.reports.rows import Run
+from moecheck.reports.rows import Run, uncollected
 from moecheck.reports.summary import summarize
 from moecheck.reports.tolerances import present_tolerances, recorded_tolerances
 from moecheck.reports.trials import Trials
@@ -32,10 +33,15 @@ class Report:
     ) -> "Report":
         """`atol` and `rtol` are the user's present ones. `planted` tries faults against them, which needs torch."""
         present = present_tolerances(atol, rtol)
-        with Trials() if planted else contextlib.nullcontext() as trials:
+        with (
+            uncollected(),
+            ThreadPoolExecutor(1) as beside,
+            Trials() if planted else contextlib.nullcontext() as trials,
+        ):
             run = Run.read(Path(folder))
+            tolerances = beside.submit(recorded_tolerances, run.rows, present, trials)  # which mostly waits
             data = summarize(run) | {"comparison": None if baseline is None else compare(run, Run.read(Path(baseline)))}
-            return cls(run, data | {"tolerances": recorded_tolerances(run.rows, present, trials)})
+            return cls(run, data | {"tolerances": tolerances.result()})
 
     def markdown(self) -> str:
         return markdown(self.data)

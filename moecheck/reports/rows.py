@@ -1,26 +1,32 @@
 """A run's record, read quickly: a hundred thousand results are too many to make a `Case` of each."""
 
+import contextlib
 import functools
 import gc
-import math
+import importlib.util
+import operator
 import re
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moecheck.core.case import Case
+from moecheck.core.case import Case, parse_json
 from moecheck.core.errors import InputError
 from moecheck.core.scales import EPSILON, RTOL_STEPS
 from moecheck.fuzz.record import read_description, read_lines
 from moecheck.fuzz.result import FAILURES, STATUSES, Result, file_key
 
+_fast_loads = importlib.import_module("orjson" if importlib.util.find_spec("orjson") else "json").loads
 _ID = re.compile(r"[0-9a-f]{10}")
+_SIZES = operator.itemgetter("tokens", "experts", "top_k", "hidden", "intermediate")
 _NO_ACCURACY: dict[str, Any] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind:
-    """What a report groups cases by."""
+    """What a report groups cases by. Equal ones are one object, which is quick to hash."""
 
     dtype: str
     fp8_activations: bool
@@ -39,49 +45,57 @@ class Kind:
 
 
 class Row:
-    """One line of `results.jsonl`. A figure that it lacks is None."""
+    """One line of `results.jsonl`. A figure that it lacks is None, and a list empty.
+
+    The few that a report shows are read again for their case, which is much cheaper than keeping every one.
+    """
 
     __slots__ = (
-        *("_names", "_values", "absolute", "adapter_error_seen", "atol_needed", "atol_used", "budget_used", "by_group"),
-        *("digest", "id", "kernels", "kind", "known", "output_rms", "reason", "relative", "sampled", "seconds"),
-        *("signature", "sizes", "status", "target", "timing", "ulps"),
+        *(
+            "_offset",
+            "_path",
+            "absolute",
+            "adapter_error_seen",
+            "atol_needed",
+            "atol_used",
+            "budget_used",
+            "by_group",
+            "digest",
+        ),
+        *("id", "kernels", "kind", "known", "output_rms", "reason", "relative", "sampled", "seconds", "signature"),
+        *("sizes", "status", "target", "timing", "ulps"),
     )
 
-    def __init__(self, line: dict[str, Any]) -> None:
+    def __init__(self, line: dict[str, Any], path: Path, offset: int) -> None:
         case, get = line["case"], line.get
-        self._names, self._values = _shared(tuple(case)), tuple(case.values())
+        self._path, self._offset, self.kind = path, offset, _kind(case)
         self.status: str = STATUSES[STATUSES.index(line["status"])]
         self.id: str = line["id"] if _ID.fullmatch(get("id") or "") else self.case.id
-        self.kind = _kind(case)
-        self.sizes = tuple(
-            map(int, (case["tokens"], case["experts"], case["top_k"], case["hidden"], case["intermediate"]))
-        )
+        self.sizes: tuple[int, ...] = _SIZES(case)
+        if type(sum(self.sizes)) is not int:
+            raise TypeError
         self.reason, self.signature = str(get("reason") or ""), str(get("signature") or "")
         self.known, self.digest, self.target = _text(get("known")), _text(get("digest")), _text(get("target"))
         self.budget_used, self.seconds = _number(get("budget_used")), _number(get("seconds"))
         self.kernels: tuple[str, ...] = _shared(tuple(get("kernels") or ()))
         self.sampled = get("sampled_tokens") is not None
-        timing = get("timing")
-        self.timing: Any = timing and (
-            _positive(timing["microseconds"]),
-            _positive(timing["spread"]),
-            bool(timing["in_graph"]),
-        )
+        self.timing: Any = None
+        if timing := get("timing"):
+            self.timing = _positive(timing["microseconds"]), _positive(timing["spread"]), bool(timing["in_graph"])
 
         get = (get("accuracy") or _NO_ACCURACY).get
-        self.absolute, self.relative, self.ulps = (
-            _number(get("absolute")),
-            _number(get("relative")),
-            _number(get("ulps")),
+        self.absolute, self.relative, self.ulps, self.output_rms, self.adapter_error_seen = map(
+            _number, map(get, ("absolute", "relative", "ulps", "output_rms", "adapter_error_seen"))
         )
-        self.output_rms, self.adapter_error_seen = _number(get("output_rms")), _number(get("adapter_error_seen"))
         self.by_group = _numbers(get("by_group"))
         self.atol_needed = _numbers(get("atol_needed"), len(RTOL_STEPS))
         self.atol_used = _numbers(get("atol_used"), len(RTOL_STEPS))
 
     @property
     def case(self) -> Case:
-        return Case.from_dict(dict(zip(self._names, self._values, strict=True)))
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            return Case.from_dict(_parse(file.readline())["case"])
 
     @property
     def key(self) -> str:
@@ -112,11 +126,10 @@ class Run:
                 hint = f"There are runs in {inside}" if inside else "`moecheck check --out DIR` keeps one"
                 raise InputError(f"{folder} holds no run: it has no {name}. {hint}")
         facts = read_description(folder)
-        gc.disable()  # it would walk the growing list again and again, which doubles the time
-        try:
-            return cls(folder, facts, list(read_lines(folder, _row)))
-        finally:
-            gc.enable()
+        with uncollected():
+            return cls(
+                folder, facts, list(read_lines(folder, functools.partial(_row, folder.resolve() / "results.jsonl")))
+            )
 
     def text(self, name: str) -> str | None:
         return _text(self.facts.get(name))
@@ -128,9 +141,30 @@ class Run:
         return found if isinstance(found := self.facts.get(name), dict) else {}
 
 
-def _row(line: Any) -> Row:
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """The collector of cycles would walk all rows again and again, which doubles the time. They have none."""
+    was_on = gc.isenabled()
+    gc.disable()
     try:
-        return Row(line)
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _parse(line: bytes) -> Any:
+    """orjson is five times as fast. But it takes no NaN, and an environment that was not made by pip may lack it."""
+    try:
+        return _fast_loads(line)
+    except (ValueError, RecursionError):
+        return parse_json(line, "it")
+
+
+def _row(path: Path, text: bytes, offset: int) -> Row:
+    line = _parse(text)
+    try:
+        return Row(line, path, offset)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
@@ -176,7 +210,10 @@ def _positive(value: Any) -> float:
     return max(1e-3, _number(value) or 0)
 
 
-def _numbers(values: Any, count: int | None = None) -> list[float]:
+def _numbers(values: Any, count: int | None = None) -> Sequence[float]:
     """All of them, or none if one is missing or not finite."""
-    whole = values and None not in values and count in (None, len(values))
-    return values if whole and math.isfinite(sum(values)) and min(values) >= 0 else []
+    try:
+        found = array("d", values)
+    except TypeError:
+        return ()
+    return found if count in (None, len(found)) and 0 <= sum(found) < 1e300 else ()

@@ -18,7 +18,7 @@ from moecheck.reports.trials import Trials
 if TYPE_CHECKING:
     from moecheck.core.problem import Problem
 
-_MOST_TRIALS = 4
+_MOST_TRIED, _MOST_TRIALS, _MOST_CONSIDERED = 3, 3, 2000  # dtypes; cases of each; those to choose them from
 # The model of a kernel gathers a weight for each pair, so T·k·H·I is its cost.
 _OWN_PRODUCTS = 2**26
 
@@ -70,16 +70,17 @@ def recorded_tolerances(
     """One entry for each dtype. Ordinary values count if the run has any: no fixed `atol` suits hostile ones too."""
     groups: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
-        if row.atol_needed and row.output_rms and row.status in ("pass", "fail"):
+        if row.output_rms and row.status in ("pass", "fail") and row.atol_needed:
             groups[row.kind.stage, row.kind.precision, row.kind.values].append(row)
     chosen = [key for key in groups if key[2] == "unit"] or sorted(groups, key=lambda key: -len(groups[key]))[:3]
-    return [_entry(groups[key], present, trials if key[0] == "layer" else None) for key in sorted(chosen)]
+    tried = sorted((key for key in chosen if key[0] == "layer"), key=lambda key: -len(groups[key]))[:_MOST_TRIED]
+    return [_entry(groups[key], present, trials if key in tried else None) for key in sorted(chosen)]
 
 
 def _entry(rows: list[Row], present: tuple[float, float] | None, trials: Trials | None) -> dict[str, Any]:
     kind, size = rows[0].kind, statistics.median(row.output_rms or 0 for row in rows)
     needed = list(map(max, zip(*(row.atol_needed for row in rows), strict=True)))
-    used = list(map(max, zip(*(row.atol_used for row in rows if row.status == "pass" and row.atol_used), strict=True)))
+    used = list(map(max, zip(*filter(None, (row.atol_used for row in rows if row.status == "pass")), strict=True)))
     atol, rtol = _tightest(needed, kind.dtype, size)
     entry = {"precision": kind.precision, "stage": kind.stage, "values": kind.values, "cases": len(rows)}
     entry |= {
@@ -124,7 +125,7 @@ def _two_digits_up(value: float) -> float:
 
 def _varied(rows: list[Row]) -> list[Row]:
     """A few cases that between them have as many parts of the layer as possible, since most faults need one."""
-    largest = {row.kind: row for row in sorted(rows, key=lambda row: min(row.sizes[0], 64))}
+    largest = {row.kind: row for row in sorted(rows[:_MOST_CONSIDERED], key=lambda row: min(row.sizes[0], 64))}
     chosen: list[Row] = []
     covered: set[tuple[str, Any]] = set()
     while largest and len(chosen) < _MOST_TRIALS:

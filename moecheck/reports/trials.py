@@ -1,5 +1,6 @@
 """Trying planted faults against tolerances, in a process that imports torch while the report reads its run."""
 
+import gc
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ from moecheck.core.errors import InputError
 from moecheck.fuzz.spawning import module_command
 
 # The model of a kernel gathers a weight for each pair, so T·k·H·I is its cost.
-_TRIAL_PRODUCTS, _TRIAL_WIDTH = 2**19, 160
+_TRIAL_PRODUCTS, _TRIAL_WIDTH = 2**18, 160
 
 Cases = list[tuple[Case, float | None]]  # each with the rms of its outputs in the run
 
@@ -71,6 +72,7 @@ def _cut_down(case: Case) -> Case:
 
 
 def _serve() -> None:
+    gc.disable()  # this process is short-lived
     from moecheck.core.generate import generate
     from moecheck.fuzz.faults.missed import Trial, missed
 
