@@ -49,7 +49,7 @@ def timed(result: Result, target: Target, device: torch.device, clock: Clock) ->
 def _problem(case: Case, target: Target, device: torch.device) -> tuple[Any, Callable[[Any], Verdict]]:
     if case.stage == "layer":
         p = build(case, device)
-        return p, lambda output: expect_any_size(p, target.precision).judge(output)
+        return p, expect_any_size(p, target.precision).judge
     stage = stage_of(target, case)
     problem = stage.problem(case, device)
     return problem, lambda output: stage.judge(problem, output, target.precision)

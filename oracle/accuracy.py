@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.formats import dtype_name
-from moecheck.core.scales import EPSILON, RTOL_STEPS, TOKEN_GROUPS
+from moecheck.core.scales import EPSILON, RTOL_STEPS, TOKEN_GROUPS, rounded_up
 
 _PIECE_ELEMENTS = 2**19
 # One more correct kernel would beat the worst of 64 one time in 65. That worst is near 4σ, so a quarter more is 5σ.
@@ -37,11 +37,7 @@ def accuracy(output: Tensor, truth: Tensor, reach: Tensor, usable: Tensor) -> di
 
 
 def figure(value: float) -> float | None:
-    """Four digits, rounded up so that a bound stays one."""
-    if not math.isfinite(value):
-        return None
-    near = float(f"{value:.3e}")
-    return near if near >= value else float(f"{near + 10.0 ** (math.floor(math.log10(near)) - 3):.3e}")
+    return rounded_up(value, 4) if math.isfinite(value) else None
 
 
 def _by_row(output: Tensor, truth: Tensor, reach: Tensor) -> Tensor:

@@ -126,10 +126,7 @@ class Run:
                 hint = f"There are runs in {inside}" if inside else "`moecheck check --out DIR` keeps one"
                 raise InputError(f"{folder} holds no run: it has no {name}. {hint}")
         facts = read_description(folder)
-        with uncollected():
-            return cls(
-                folder, facts, list(read_lines(folder, functools.partial(_row, folder.resolve() / "results.jsonl")))
-            )
+        return cls(folder, facts, list(read_lines(folder, functools.partial(_row, folder.resolve() / "results.jsonl"))))
 
     def text(self, name: str) -> str | None:
         return _text(self.facts.get(name))

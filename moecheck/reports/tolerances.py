@@ -11,7 +11,7 @@ import numpy as np
 
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
-from moecheck.core.scales import EPSILON, RTOL_STEPS
+from moecheck.core.scales import EPSILON, RTOL_STEPS, rounded_up
 from moecheck.reports.rows import Row
 from moecheck.reports.trials import Trials
 
@@ -110,17 +110,12 @@ def _tightest(needed: Sequence[float], dtype: str, size: float) -> tuple[float, 
     """Of the pairs that suffice, the one that allows least on an element of typical `size`."""
     pairs = [(atol, step * EPSILON[dtype]) for atol, step in zip(needed, RTOL_STEPS, strict=True)]
     atol, rtol = min(pairs, key=lambda pair: pair[0] + pair[1] * size)
-    return _two_digits_up(atol), _two_digits_up(rtol)
+    return rounded_up(atol, 2), rounded_up(rtol, 2)
 
 
 def _at(atols: Sequence[float], dtype: str, rtol: float) -> float:
     """The need is convex in `rtol`, so a line between two recorded points lies above it."""
-    return _two_digits_up(float(np.interp(rtol / EPSILON[dtype], RTOL_STEPS, atols)))
-
-
-def _two_digits_up(value: float) -> float:
-    near = float(f"{value:.1e}")
-    return near if near >= value else float(f"{near + 10.0 ** (math.floor(math.log10(near)) - 1):.1e}")
+    return rounded_up(float(np.interp(rtol / EPSILON[dtype], RTOL_STEPS, atols)), 2)
 
 
 def _varied(rows: list[Row]) -> list[Row]:

@@ -44,7 +44,7 @@ class Trials:
 
 
 def _cut_down(case: Case) -> Case:
-    """Small enough for a CPU, with the same tails of tiles, and with the plain formula on generated values."""
+    """Small enough for a CPU, with the same tails in tiles of 32, and with the plain formula on generated values."""
     H, I = (
         size if size <= _TRIAL_WIDTH else _TRIAL_WIDTH - -size % 128
         for size in (case.hidden, max(case.intermediate // case.tp, size_step(case.weight_format, 1)))
