@@ -54,7 +54,7 @@ class Examination:
         require_intact(guarded)
         if isinstance(second, Tensor) and second.dtype == first.dtype and torch.equal(first, second):
             return None
-        verdict = self._expectation(target).judge(second)
+        verdict = self._expectation(target).judge(second, measure=False)
         if verdict.status == "fail":
             return replace(verdict, reason=f"The first call was right, but not a repeat of it. {verdict.reason}")
         if target.deterministic and (changed := int(((first != second) & ~(first.isnan() & second.isnan())).sum())):
@@ -91,7 +91,7 @@ class Examination:
 
     def _judge(self, target: Target, call: Call, output: Any) -> Verdict:
         well_formed = isinstance(output, Tensor) and output.shape == call.given.x.shape
-        return self._expectation(target, call).judge(call.restore(output) if well_formed else output)
+        return self._expectation(target, call).judge(call.restore(output) if well_formed else output, measure=False)
 
     def _blame(self, target: Target, call: Call, verdict: Verdict, what: str) -> Verdict:
         reason = f"The first call was right, but not {what} {call.name}. {verdict.reason}"

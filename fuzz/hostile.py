@@ -1,8 +1,10 @@
 """Memory that shows a kernel's mistakes: poison where nothing was written, and on both sides of every input."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,6 +25,16 @@ def _poison_byte(dtype: torch.dtype) -> int:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+@functools.cache
+def _band(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((_BAND,), _poison_byte(dtype), dtype=torch.uint8, device=device)
+
+
+def _same_bytes(a: Tensor, b: Tensor) -> bool:
+    """On the host torch compares one byte at a time, and numpy many."""
+    return bool(np.array_equal(a.numpy(), b.numpy())) if a.is_cpu else torch.equal(a, b)
 
 
 class PoisonedAllocations(TorchFunctionMode):
@@ -67,9 +79,10 @@ class Guarded(Generic[_Problem]):
         """The cause and a sentence, if the target wrote where it must not."""
         for original, copy, buffer in self._copies:
             name, buffer = self._names[id(original)], buffer.to(original.device)
-            if (torch.cat([buffer[:_BAND], buffer[-_BAND:]]) != _poison_byte(original.dtype)).any():
+            poison = _band(original.dtype, original.device)
+            if not (_same_bytes(buffer[:_BAND], poison) and _same_bytes(buffer[-_BAND:], poison)):
                 return "out of bounds", f"The target wrote just outside its input {name}."
             pieces = (each.split(_PIECE) for each in (buffer[_BAND:-_BAND], _bytes_of(original)))
-            if copy.shape != original.shape or not all(map(torch.equal, *pieces)):
+            if copy.shape != original.shape or not all(map(_same_bytes, *pieces)):
                 return "input changed", f"The target changed its input {name}."
         return None

@@ -1,4 +1,4 @@
-"""Which Triton kernels a process launches, and how long it spends compiling them."""
+"""Which kernels a process launches, of Triton's and of our own in CUDA, and how long it spends compiling them."""
 
 import functools
 import time
@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
@@ -30,6 +31,10 @@ class Launches:
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
         for kind in (JITFunction, InterpretedFunction):
             kind.run = self._recording(kind.run)
+        if torch.cuda.is_available():
+            from moecheck.optimized import nvrtc
+
+            nvrtc.HOOKS.launching, nvrtc.HOOKS.compiling, nvrtc.HOOKS.compiled = self._note, before, after
 
     def any(self) -> bool:
         return bool(self._names)
@@ -39,6 +44,9 @@ class Launches:
         taken = sorted(self._names), self._seconds
         self._names, self._seconds = set(), 0.0
         return taken
+
+    def _note(self, name: str) -> None:
+        self._names.add(name)
 
     def _recording(self, run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)

@@ -48,7 +48,7 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         kept = (rows + 16 * T * case.hidden + 2 * held * (case.split.transport != "in-turn")) * case.split.world
         judging = kept + max(at_once * (copies + need), _parts_bytes(case) + _oracle_bytes(case, T, device_type))
     else:  # what the target has packed stays while the oracle works, and the rest lasts for a call
-        packs = case.weight_format == "mxfp4" or not target_need
+        packs = case.weight_format == "mxfp4" or not target_need or need > case.weight_bytes
         packed = min(need, case.weight_bytes * packs + _adapter_bytes(case, 16))
         judging = copies + packed + max(need - packed, _oracle_bytes(case, T, device_type))
     if case.stage != "layer":  # its output has a row for each pair, whose truth, σ and z are all held in float64

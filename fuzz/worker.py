@@ -16,7 +16,7 @@ import psutil
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
-from moecheck.core.host import SHARE_OF_FREE, format_bytes, free_host_bytes, parse_bytes
+from moecheck.core.host import SHARE_OF_FREE, allocator_settings, format_bytes, free_host_bytes, parse_bytes
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.sizes import PROCESS_BYTES
 from moecheck.fuzz.spawning import LOAD_SECONDS, ending, spawn
@@ -51,6 +51,7 @@ class Worker:
         self._settings = {"target": target, "device": device, "memory": limit, "number": number, "path": list(path)}
         # Threads that spin while they wait make the oracle's many small steps a hundred times slower on a busy machine.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        self._environment |= allocator_settings(frugal=limit is not None)
         self._process: subprocess.Popen[bytes] | None = None
         self._killed = False
         self.info: dict[str, Any] = {}  # device, limits, versions, commit, and the hashes of the code loaded so far

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from moecheck.core.case import Case
@@ -9,6 +10,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
+from moecheck.optimized.hopper.fragments import packed_bytes
 from moecheck.optimized.moe import MoELayer
 from moecheck.optimized.packing import MXFP4_DEPTH
 from moecheck.optimized.routing import route
@@ -17,15 +19,19 @@ __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_
 
 
 def _memory(case: Case) -> int:
-    """MXFP4 with its packing, the adapters' buffers, and what passes between the launches."""
+    """Packed weights with their packing, the adapters' buffers, and what passes between the launches."""
     E, H, I, item = len(case.owned_experts), case.hidden, case.intermediate // case.tp_size, case.item_bytes
     rank = case.rank
     rank += -rank % 16
     weights = E * ((1 + case.gated) * I * (H + -H % MXFP4_DEPTH) + H * (I + -I % MXFP4_DEPTH)) * 17 // 32
     packed = (weights + min(5 * weights, 2**27)) * (case.weight_format == "mxfp4")
+    adapters = (2 + case.gated) * case.slots * E * (H + I) * rank * item
+    if torch.cuda.is_available() and item == 2 and case.weight_format in ("plain", "mxfp4"):
+        held = packed_bytes(E, H, I, case.gated, case.weight_format == "mxfp4", case.slots, rank)
+        packed, adapters = max(packed + adapters, held + min(5 * held, 2**27)), 0
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)
-    return packed + (2 + case.gated) * case.slots * E * (H + I) * rank * item + passing
+    return packed + adapters + passing
 
 
 TARGET = PreparedTarget(

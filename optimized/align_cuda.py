@@ -2,28 +2,19 @@
 
 import ctypes
 import functools
-from importlib import resources
 
 import torch
-from torch import Tensor
 
 from moecheck.core.alignment import Alignment, AlignProblem
 from moecheck.core.errors import Unsupported
 from moecheck.optimized import nvrtc
+from moecheck.optimized.nvrtc import address
+from moecheck.optimized.pairs_cuda import THREADS, IndexTypes, describe
 
 # Bins fit in shared memory up to the 48 KiB that a block gets on any card, less the scan's own words.
 MAX_SHARED_BINS = 12_000
-_THREADS = 1024
-_C_TYPES = {torch.int32: "int", torch.int64: "long long"}
 
 Job = tuple[AlignProblem, Alignment]
-
-
-class _Pairs(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("topk_ids", "token_slot", "slot_enabled", "expert_map")),
-        *((name, ctypes.c_int) for name in ("count", "top_k", "experts", "slots")),
-    )
 
 
 class _Lists(ctypes.Structure):
@@ -34,9 +25,8 @@ class _Lists(ctypes.Structure):
 
 
 def compile_align(arch: str, ids: torch.dtype, slots: torch.dtype, maps: torch.dtype, shared: bool) -> bytes:
-    source = resources.files("moecheck.optimized.kernels").joinpath("align.cu").read_text()
-    types = {"ID": _C_TYPES[ids], "SLOT": _C_TYPES[slots], "MAP": _C_TYPES[maps]}
-    return nvrtc.compile_cubin(source, "align.cu", arch, types | {"BINS_IN_SHARED": str(int(shared))})
+    defines = IndexTypes(ids, slots, maps).defines() | {"BINS_IN_SHARED": str(int(shared))}
+    return nvrtc.compile_file("align.cu", arch, defines)
 
 
 def launch(p: AlignProblem, base: Job | None, lora: Job | None, two_streams: bool, shared: bool | None) -> None:
@@ -48,15 +38,13 @@ def launch(p: AlignProblem, base: Job | None, lora: Job | None, two_streams: boo
     if shared and bins > MAX_SHARED_BINS:
         raise Unsupported(f"the shared-memory alignment holds {MAX_SHARED_BINS} bins; this needs {bins}")
     scratch = None if shared else p.topk_ids.new_empty(p.experts * (2 * slots + 1), dtype=torch.int32)
-    indices = (p.topk_ids, p.token_slot, p.expert_map)
-    kernel = _kernel(p.topk_ids.device, *(torch.int32 if t is None else t.dtype for t in indices), shared)
-    tensors = (p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map)
-    pairs = _Pairs(*map(_address, tensors), p.pairs, p.topk_ids.shape[1], p.experts, slots)
+    pairs, types = describe(p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map, p.experts)
+    kernel = _kernel(p.topk_ids.device, *types, shared)
 
     def lists(first: int, count: int) -> None:
-        arguments = (pairs, _lists(base), _lists(lora), ctypes.c_int(first), ctypes.c_void_p(_address(scratch)))
+        arguments = (pairs, _lists(base), _lists(lora), ctypes.c_int(first), ctypes.c_void_p(address(scratch)))
         if count:
-            kernel.launch(count, _THREADS, 4 * bins * shared, arguments)
+            kernel.launch(count, THREADS, 4 * bins * shared, arguments)
 
     if base and lora and two_streams:
         # Every buffer belongs to the main stream, which waits for the other before anything can be freed.
@@ -70,12 +58,8 @@ def launch(p: AlignProblem, base: Job | None, lora: Job | None, two_streams: boo
         lists(0 if base else 1, bool(base) + (slots if lora else 0))
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
 def _lists(job: Job | None) -> _Lists:
-    return _Lists(*map(_address, job[1]), job[0].block_size, job[0].max_blocks) if job else _Lists()
+    return _Lists(*map(address, job[1]), job[0].block_size, job[0].max_blocks) if job else _Lists()
 
 
 @functools.cache

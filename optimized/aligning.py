@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from moecheck.core.alignment import Alignment, AlignProblem
 from moecheck.core.errors import InputError, Unsupported
@@ -13,6 +14,8 @@ from moecheck.optimized.launching import on_device
 
 MAX_EXPERTS = 4096
 _MAX_POSITIONS = 2**31 - 2**13  # positions are int32, and a thread may step 4,096 past the last
+_INDICES = (torch.int32, torch.int64)
+_DTYPES = {"topk_ids": _INDICES, "token_slot": _INDICES, "slot_enabled": (torch.bool,), "expert_map": _INDICES}
 
 
 @dataclass(frozen=True)
@@ -46,26 +49,29 @@ def align_both(p: AlignProblem, base_block_size: int, options: AlignOptions = _D
     return base[1], lora[1]
 
 
-def _checked(p: AlignProblem) -> AlignProblem:
-    """`p` with contiguous tensors, if it is within the kernels' limits."""
-    if p.experts > MAX_EXPERTS:
-        raise Unsupported(f"alignment takes at most {MAX_EXPERTS} experts; got {p.experts}")
-    if p.max_blocks * p.block_size > _MAX_POSITIONS:
-        raise Unsupported(f"{p.pairs} pairs with their padding do not fit int32 positions")
-    indices = (torch.int32, torch.int64)
-    allowed = {"topk_ids": indices, "token_slot": indices, "expert_map": indices, "slot_enabled": (torch.bool,)}
-    changed = {}
-    for name, dtypes in allowed.items():
-        if (tensor := getattr(p, name)) is None:
-            continue
-        if tensor.dtype not in dtypes or tensor.device != p.topk_ids.device:
+def check_indices(
+    topk_ids: Tensor, token_slot: Tensor | None, slot_enabled: Tensor | None, expert_map: Tensor | None, experts: int
+) -> None:
+    """Raise unless the kernels can read them."""
+    if experts > MAX_EXPERTS:
+        raise Unsupported(f"alignment takes at most {MAX_EXPERTS} experts; got {experts}")
+    tensors = (topk_ids, token_slot, slot_enabled, expert_map)
+    for (name, dtypes), tensor in zip(_DTYPES.items(), tensors, strict=True):
+        if tensor is not None and (tensor.dtype not in dtypes or tensor.device != topk_ids.device):
             raise InputError(
-                f"{name} must be {' or '.join(map(str, dtypes))} on {p.topk_ids.device}; "
+                f"{name} must be {' or '.join(map(str, dtypes))} on {topk_ids.device}; "
                 f"got {tensor.dtype} on {tensor.device}"
             )
-        if not tensor.is_contiguous():
-            changed[name] = tensor.contiguous()
-    return replace(p, **changed) if changed else p
+
+
+def _checked(p: AlignProblem) -> AlignProblem:
+    """`p` with contiguous tensors, if it is within the kernels' limits."""
+    check_indices(p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map, p.experts)
+    if p.max_blocks * p.block_size > _MAX_POSITIONS:
+        raise Unsupported(f"{p.pairs} pairs with their padding do not fit int32 positions")
+    tensors = {name: getattr(p, name) for name in _DTYPES}
+    strided = {name: t.contiguous() for name, t in tensors.items() if t is not None and not t.is_contiguous()}
+    return replace(p, **strided) if strided else p
 
 
 def _allocate(p: AlignProblem) -> Alignment:

@@ -52,20 +52,25 @@ def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
     words = projection.weight.new_empty(E, tiles, N, 16, dtype=torch.int32)
     scales = words.new_empty(E, tiles, N)
     row_scales = words.new_empty(E, N, dtype=torch.float32)
-    step = max(1, _CHUNK_BYTES // (N * K // 2))
-    for chunk in (slice(first, first + step) for first in range(0, E, step)):
+    for chunk in expert_chunks(E, N * K // 2):
         padding = tiles * _BLOCKS - K // MXFP4_BLOCK
         codes = mxfp4_codes(projection.weight[chunk]).unflatten(-1, (-1, MXFP4_BLOCK))
         codes = torch.nn.functional.pad(codes, (0, 0, 0, padding))
         stored = torch.nn.functional.pad(projection.scales[chunk], (0, padding))
-        exponents, row_scales[chunk] = _relative_scales(codes, stored, dtype)
-        words[chunk] = _interleave(codes.unflatten(2, (tiles, _BLOCKS))).transpose(1, 2)
+        exponents, row_scales[chunk] = relative_scales(codes, stored, dtype)
+        words[chunk] = interleave(codes.unflatten(2, (tiles, _BLOCKS))).transpose(1, 2)
         scales[chunk] = exponents.view(torch.int32).transpose(1, 2)
     return Matrix(words, scales, row_scales, bias)
 
 
-def _interleave(codes: Tensor) -> Tensor:
-    """Codes [..., 4, 32] to int32 [..., 16]."""
+def expert_chunks(experts: int, bytes_each: int) -> list[slice]:
+    """Packing goes a few experts at a time, to keep its temporaries small."""
+    step = max(1, _CHUNK_BYTES // max(1, bytes_each))
+    return [slice(first, first + step) for first in range(0, experts, step)]
+
+
+def interleave(codes: Tensor) -> Tensor:
+    """Codes [..., 4, 2n] to int32 [..., n]."""
     spread = torch.tensor(_SPREAD, dtype=torch.int32, device=codes.device).to(torch.int16)
     halves = spread[0][codes[..., 0, :].int()]
     for block in range(1, _BLOCKS):
@@ -73,7 +78,7 @@ def _interleave(codes: Tensor) -> Tensor:
     return halves.contiguous().view(torch.int32)
 
 
-def _relative_scales(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def relative_scales(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each block's exponent byte, and each row's factor. A block of zeros has no say, unless it is NaN."""
     # The largest finite exponent of the format that is decoded to, and how far below it codes stay exact.
     top, span = (30, 24) if dtype == torch.float16 else (254, 120)

@@ -120,13 +120,19 @@ def combine(
     experts: int,
     expert_map: Tensor | None,
     shared: Tensor | None = None,
+    early: bool = False,
 ) -> Tensor:
-    """The weighted sum over each token's local experts: [T·k, H] to [T, H]."""
+    """The weighted sum over each token's local experts: [T·k, H] to [T, H]. `early` overlaps its launch, on Hopper."""
     (T, k), H = topk_ids.shape, outputs.shape[1]
     out = outputs.new_empty(T, H)
     tokens, columns = (1, 1024) if outputs.is_cuda else (64, 256)
     combine_kernel[(triton.cdiv(T, tokens) * triton.cdiv(H, columns),)](
-        outputs, topk_ids, weights, shared, expert_map, out, T, H, experts, k=k, TOKENS=tokens, COLUMNS=columns
+        *(outputs, topk_ids, weights, shared, expert_map, out, T, H, experts),
+        k=k,
+        TOKENS=tokens,
+        COLUMNS=columns,
+        EARLY=early,
+        **({"launch_pdl": True} if early else {}),
     )
     return out
 

@@ -52,7 +52,7 @@ def expect(p: Problem, precision: Precision | None = None, shrink_parts: int = 1
     contract = Contract(precision or Precision(), p.x.dtype, p.fp8_activations, shrink_parts)
     truth, sigma = (p.x.new_empty(p.x.shape, dtype=torch.float64) for _ in range(2))
     step = _tokens_within(p, BUDGET_ELEMENTS, 1)
-    with torch.no_grad():
+    with torch.inference_mode():
         for rows in (slice(start, start + step) for start in range(0, p.tokens, step)):
             truth[rows], sigma[rows] = reference.layer(p.select(rows)), budget.sigma(p.select(rows), contract)
     return Expectation(p, contract, truth, sigma)
@@ -100,9 +100,12 @@ class Expectation:
     def panel(self) -> Panel:
         return self._convene(self.sample)
 
-    @torch.no_grad()
-    def judge(self, output: Any, diagnose: bool = True) -> Verdict:
-        """`diagnose=False` leaves out the figures for reports, and a failure's diagnosis, which is dear."""
+    @torch.inference_mode()
+    def judge(self, output: Any, diagnose: bool = True, measure: bool = True) -> Verdict:
+        """`diagnose=False` leaves out the figures for reports, and a failure's diagnosis, which is dear.
+
+        `measure=False` leaves out those figures unless it fails.
+        """
         if fault := wrong_form(output, self.problem.x.new_empty(()).expand(self.truth.shape)):
             return Verdict("fail", fault, "form", cause="form")
         if not output.numel():
@@ -129,7 +132,7 @@ class Expectation:
         used, test, index = worst(scores)
         used = max(used, float(ratios.max()))
         verdict = Verdict("pass", max_z=float(z.abs().max()), rms_z=float(z.square().mean().sqrt()), budget_used=used)
-        if diagnose:
+        if diagnose and (measure or used > 1):
             verdict = self._measured(verdict, output, z, usable)
         if used > 1:
             wrong, subject = torch.where(ratios > 1)[0], ""

@@ -74,7 +74,8 @@ class _Rounding(Arithmetic):
         c = 1 + phase / 16
         if to == torch.float16:
             c = torch.where(value.abs() < torch.finfo(to).tiny, 1 - phase / 2, c)
-        return (value * c).to(to).to(self.dtype).div_(c)
+        scaled = value * c
+        return scaled.copy_(scaled.to(to)).div_(c)
 
     def quantized(self, v: Tensor, q: Projection) -> Tensor:
         # Here c is below one, so that the largest value stays within the format.

@@ -19,5 +19,5 @@ _SCALES = torch.tensor([2.0 ** (s - 127) for s in range(255)] + [math.nan], dtyp
 
 def dequantize(packed: Tensor, scales: Tensor) -> Tensor:
     """uint8 [..., n/2], low nibble first, and uint8 [..., n/32] to float64 [..., n]."""
-    blocks = _BYTES.to(packed.device)[packed.int()].reshape(*scales.shape, 32)
+    blocks = _BYTES.to(packed.device).index_select(0, packed.flatten().int()).reshape(*scales.shape, 32)
     return (blocks * _SCALES.to(scales.device)[scales.int()][..., None]).flatten(-2)

@@ -88,3 +88,8 @@ def test_an_object_whose_name_was_given_to_another_is_not_judged_as_that_one(run
     )
     done = run_pytest(source)
     assert (done.returncode, "given to another object" in done.stdout) == (1, True)
+
+
+def test_another_test_that_fails_under_the_name_moecheck_is_not_taken_for_a_suites(run_pytest):
+    done = run_pytest("def test_it():\n    assert False\ntest_it.moecheck = 1")
+    assert (done.returncode, "= moecheck =" in done.stdout) == (1, False)

@@ -49,6 +49,7 @@ class Ledger:
         if name != SHIPPED:
             return cls() if name is None else cls.read(Path(name))
         shipped = {path.stem: path for path in sorted(_SHIPPED_FOLDER.glob("*.toml"))}
+        shipped["vllm-triton-dual"] = shipped["vllm-triton"]  # the same kernels
         if target not in shipped:
             raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(shipped)}")
         return cls.read(shipped[target])

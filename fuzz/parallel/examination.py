@@ -37,7 +37,7 @@ class SplitExamination:
         for rank, output in enumerate(outputs):
             part = expect(owed_by(whole, split, rank), target.precision, split.tp if split.sharded_adapters else 1)
             parts.append(replace(part))  # without the witnesses that judging leaves in it
-            verdicts.append(part.judge(output))
+            verdicts.append(part.judge(output, measure=False))
             if verdicts[-1].status == "fail":
                 where = describe_rank(whole.experts, split, rank)
                 return replace(verdicts[-1], reason=f"{where}: {verdicts[-1].reason}")

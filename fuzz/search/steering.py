@@ -123,7 +123,7 @@ class Steering:
             return
         choices = self._running.pop(result.index)
         scale = choices["scale"]
-        self._seconds[scale] += max(result.seconds - result.compile_seconds, 0.1)  # type: ignore[assignment]
+        self._seconds[scale] += max(result.seconds - result.compile_seconds, 0.02)  # type: ignore[assignment]
         self._seconds["compiling"] += result.compile_seconds  # type: ignore[assignment]
         if result.status != "pass" or scale in ("model", "huge"):
             return

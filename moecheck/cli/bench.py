@@ -1,6 +1,10 @@
 """`moecheck bench`."""
 
-from typing import Annotated
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -8,58 +12,133 @@ from typer import Option
 from moecheck.cli import options
 from moecheck.cli.display import say
 from moecheck.cli.options import Device
+from moecheck.core.case import Case
 from moecheck.core.errors import InputError
+from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
 from moecheck.core.presets import PRESETS, require_preset
+from moecheck.fuzz.record import write_json
 from moecheck.runs.planning import plan
+from moecheck.runs.speed_plot import plot
+from moecheck.runs.speeds import Cell, summary
+
+_GRID_MODELS = ("gpt-oss-20b", "gpt-oss-120b", "qwen3-30b-a3b")
+_GRID_ADAPTERS = ((0, None, False), *((6, rank, single) for single in (True, False) for rank in (16, 64)))
+_VLLM = ("vllm-marlin", "vllm-unfused", "vllm-fused", "vllm-triton", "vllm-triton-dual")
 
 
 def bench(
-    target: Annotated[list[str] | None, Option(help="Repeatable. Default: optimized and torch-loop.")] = None,
-    model: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}.")] = "gpt-oss-20b",
+    target: Annotated[
+        list[str] | None,
+        Option(help="Repeatable. Default: optimized, and vLLM's paths if it is installed, else torch-loop."),
+    ] = None,
+    model: Annotated[str | None, Option(help=f"One of {', '.join(PRESETS)}. Default: {_GRID_MODELS[0]}.")] = None,
     tokens: Annotated[str, Option(help="Batch sizes.")] = "1,16,128,1024,8192",
-    slots: Annotated[int, Option(help="Adapters, mixed with base tokens; 0 for none.")] = 6,
-    rank: Annotated[int, Option(help="Of every adapter.")] = 64,
+    slots: Annotated[int | None, Option(help="Adapters, mixed with base tokens; 0 for none. Default: 6.")] = None,
+    rank: Annotated[int | None, Option(help="Of every adapter. Default: 64.")] = None,
     one_adapter: Annotated[bool, Option("--one-adapter", help="Give every token the first slot.")] = False,
+    grid: Annotated[
+        bool, Option("--grid", help="Three models, or --model, with no adapter, one and six, of ranks 16 and 64.")
+    ] = False,
+    alignment: Annotated[
+        bool, Option("--alignment", help="The LoRA alignment alone, for 32 to 1,024 experts and 1 to 32 slots.")
+    ] = False,
+    out: Annotated[Path | None, Option(help="A folder for bench.json, and for layers a plot, bench.svg.")] = None,
     device: Device = "auto",
 ) -> None:
     """Time targets side by side on a GPU, beside the hardware's floor. Only a pass gets a time."""
-    require_preset(model)
-    pins = Pins(
-        options.integers(tokens, "--tokens"), slots, rank, fields={"assignment": "single" if one_adapter else "mixed"}
-    )
-    cases = plan(pins, "cuda", model).cases
+    if (grid or alignment) and (slots is not None or rank is not None or one_adapter):
+        raise InputError("--grid and --alignment choose the adapters themselves")
+    if alignment and (grid or model or target):
+        raise InputError("--alignment goes with neither --grid, --model nor --target")
+    sizes = options.integers(tokens, "--tokens")
+    if min(sizes) < 1:
+        raise InputError(f"--tokens must be at least 1 for a time to mean something; got {min(sizes)}")
+    asked = (6 if slots is None else slots, 64 if rank is None and slots != 0 else rank, one_adapter)
+    models = (model,) if model else _GRID_MODELS if grid else _GRID_MODELS[:1]
+    layers = {name: [_layer(name, sizes, *each) for each in (_GRID_ADAPTERS if grid else [asked])] for name in models}
 
     import torch
 
     from moecheck.core.device import describe_device, pick_device
-    from moecheck.core.loading import load_target
-    from moecheck.runs.benchmark import measure
-    from moecheck.runs.timing import Ceilings
+    from moecheck.runs.align_benchmark import measure_alignments
 
     gpu = pick_device(device)
     if gpu.type != "cuda":
         raise InputError("bench needs a GPU: the interpreter's times say nothing about a kernel's")
     torch.cuda.set_device(gpu)
-    targets = {name: load_target(name) for name in target or ("optimized", "torch-loop")}
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    say(f"{describe_device(gpu)}. Microseconds: median ± interquartile range of 15, L2 flushed.")
+    found: Iterator[tuple[str, Cell]]
+    if alignment:
+        found = (("alignment", cell) for cell in measure_alignments(sizes, gpu, has_vllm))
+    else:
+        found = _layers(layers, sizes, target or ["optimized", *(_VLLM if has_vllm else ["torch-loop"])], gpu)
+
+    panels: dict[str, list[Cell]] = {}
+    for name, cell in found:
+        panels.setdefault(name, []).append(cell)
+        _show(cell, show_skips=bool(target) or alignment)
+        if out:
+            _save(out, panels, describe_device(gpu), with_plot=not alignment)
+    cells = [cell for each in panels.values() for cell in each]
+    say()
+    for line in summary(cells):
+        say(f"{next(iter(cells[0].entries))}, {line}")
+    statuses = {entry.status for cell in cells for entry in cell.entries.values()}
+    raise typer.Exit(1 if statuses & {"fail", "crash"} else 0 if "pass" in statuses else 2)
+
+
+def _layer(model: str, tokens: tuple[int, ...], slots: int, rank: int | None, single: bool) -> Case:
+    """gpt-oss keeps gate and up in one matrix, so its adapters have one A for both."""
+    fused = require_preset(model).activation == "swiglu_oai"
+    pins = Pins((max(tokens),), slots, rank, fields={"assignment": "single" if single else "mixed"})
+    return replace(plan(pins, "cuda", model).cases[0], shared_a=fused and slots > 0)
+
+
+def _layers(
+    layers: dict[str, list[Case]], tokens: tuple[int, ...], names: list[str], gpu: Any
+) -> Iterator[tuple[str, Cell]]:
+    import torch
+
+    from moecheck.core.loading import load_target
+    from moecheck.runs.benchmark import measure
+    from moecheck.runs.timing import Ceilings
+
+    targets = {name: load_target(name) for name in names}
     if stages := [name for name, each in targets.items() if each.supports.stage != "layer"]:
         raise InputError(f"bench times whole layers, and {stages[0]} is one stage")
     ceilings = Ceilings.measure(torch.bfloat16)
-    say(f"{describe_device(gpu)}: measured {ceilings}")
-    say("Microseconds from routing results to summed output: median ± interquartile range of 15, L2 flushed.")
+    say(f"From routing results to summed output. The floor is for the measured {ceilings}.")
+    for model, cases in layers.items():
+        for case in cases:
+            yield from ((model, cell) for cell in measure(case, tokens, targets, gpu, ceilings))
 
-    statuses, width = set(), max(map(len, targets))
-    for case in cases:
-        entries, floor = measure(case, targets, gpu, ceilings)
-        say(f"\n{case}", "bold")
-        say(f"  {'floor':<{width}} {floor:9.0f}")
-        first = next((entry.timing for entry in entries.values() if entry.timing), None)
-        for name, entry in entries.items():
-            statuses.add(entry.status)
-            if entry.timing and first:
-                median, how = entry.timing.median, "CUDA graph" if entry.in_graph else "eager"
-                ratios = f"{median / floor:7.2f}× floor {median / first.median:7.2f}× first"
-                say(f"  {name:<{width}} {median:9.0f} ± {entry.timing.spread:<5.0f}{ratios}  {how}")
-            else:
-                say(f"  {name:<{width}} {entry.status}: {entry.reason}")
-    raise typer.Exit(1 if statuses & {"fail", "crash"} else 0 if "pass" in statuses else 2)
+
+def _show(cell: Cell, show_skips: bool) -> None:
+    case, width = cell.case, max(map(len, cell.entries))
+    say(f"\n{case}" if cell.floor else f"\nT={case.tokens} E={case.experts} k={case.top_k} L={case.slots}", "bold")
+    if cell.floor:
+        say(f"  {'floor':<{width}} {cell.floor:9.1f}")
+    first = next(filter(None, (entry.microseconds for entry in cell.entries.values())), None)
+    for name, entry in cell.entries.items():
+        if entry.microseconds and first:
+            line = f"  {name:<{width}} {entry.microseconds:9.1f} ± {entry.spread:<6.1f}"
+            line += f"{entry.microseconds / cell.floor:7.2f}× floor" if cell.floor else ""
+            line += f"{entry.microseconds / first:7.2f}× first"
+            line += "" if entry.workspace_bytes is None else f"{format_bytes(entry.workspace_bytes):>11}"
+            say(f"{line}  {'CUDA graph' if entry.in_graph else 'eager'}")
+        elif show_skips or entry.status != "skip":
+            say(f"  {name:<{width}} {entry.status}: {entry.reason}")
+
+
+def _save(folder: Path, panels: dict[str, list[Cell]], device: str, with_plot: bool) -> None:
+    from moecheck.fuzz.provenance import versions
+
+    cells = [{"model": name} | cell.to_dict() for name, each in panels.items() for cell in each]
+    write_json(folder / "bench.json", {"format": 1, "device": device, "versions": versions(), "cells": cells})
+    if with_plot and (timed := [cell for each in panels.values() for cell in each if cell.speedup]):
+        title = f"Speed of {next(iter(timed[0].entries))} over the fastest other target, on {device}"
+        (folder / "bench.svg").write_text(plot(panels, title), encoding="utf-8")

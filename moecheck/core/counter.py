@@ -8,7 +8,9 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,30 +42,36 @@ class Stream:
     def fill(self, axes: Sequence[Axis], dtype: torch.dtype, convert: Callable[[Tensor], Tensor]) -> Tensor:
         """`convert` of the word at each index of the grid that `axes` span."""
         keys = [self._axis_keys(position, axis) for position, axis in enumerate(axes)]
-        rows = torch.zeros(1, dtype=torch.int64, device=self.device)
-        for key in keys[:-1]:
+        # The host mixes in 32 bits, with numpy's cheaper steps. A device has the same in int64.
+        on_host = self.device.type == "cpu"
+        *leading, last = (key if on_host else _widened(key).to(self.device) for key in keys)
+        rows: Any = np.zeros(1, np.uint32) if on_host else torch.zeros(1, dtype=torch.int64, device=self.device)
+        for key in leading:
             rows = _mix(rows[:, None] ^ key).flatten()
-        out = torch.empty(len(rows), len(keys[-1]), dtype=dtype, device=self.device)
+        out = torch.empty(len(rows), len(last), dtype=dtype, device=self.device)
         step = max(1, GENERATOR_ELEMENTS.get(self.device.type, 2**20) // max(1, out.shape[1]))
         for start in range(0, len(rows), step):
-            out[start : start + step] = convert(_mix(rows[start : start + step, None] ^ keys[-1]))
+            words = _mix(rows[start : start + step, None] ^ last)
+            out[start : start + step] = convert(_widened(words) if on_host else words)
         return out.view([len(key) for key in keys])
 
-    def _axis_keys(self, position: int, axis: Axis) -> Tensor:
+    def _axis_keys(self, position: int, axis: Axis) -> np.ndarray:
         digest = hashlib.sha256(f"{self.seed}/{self.name}/{position}".encode()).digest()
-        if isinstance(axis, int):
-            indices = torch.arange(axis, device=self.device)
-        else:
-            indices = torch.tensor(axis, dtype=torch.int64, device=self.device)
-        first, second = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
+        indices = np.arange(axis, dtype=np.uint32) if isinstance(axis, int) else np.array(axis, dtype=np.uint32)
+        first, second = np.frombuffer(digest, "<u4", 2)
         return _mix(_mix(indices ^ first) ^ second)
 
 
-def _mix(x: Tensor) -> Tensor:
+def _widened(words: np.ndarray) -> Tensor:
+    return torch.from_numpy(words.astype(np.int64))
+
+
+def _mix(x: Any) -> Any:
     """A bijection of 32-bit words that spreads every bit, in place. Multipliers below 2³¹ keep within int64."""
-    x ^= x >> 16
-    x.mul_(0x21F0AAAD).bitwise_and_(_WORD)
-    x ^= x >> 15
-    x.mul_(0x735A2D97).bitwise_and_(_WORD)
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        x ^= x >> shift
+        x *= multiplier
+        if isinstance(x, Tensor):
+            x &= _WORD
     x ^= x >> 15
     return x

@@ -1,5 +1,7 @@
 """Number formats: the activation dtypes, MXFP4 and FP8."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -24,9 +26,14 @@ def mxfp4_codes(packed: Tensor) -> Tensor:
 
 def decode_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
     """uint8 [..., n/2] and [..., n/32] to float32 [..., n]. A scale `s` means 2^(s−127), and 255 is NaN."""
-    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=packed.device)
-    values = table[mxfp4_codes(packed).int()].unflatten(-1, (-1, MXFP4_BLOCK))
+    values = _byte_values(packed.device).index_select(0, packed.flatten().int()).view(*scales.shape, MXFP4_BLOCK)
     return (values * scales.view(torch.float8_e8m0fnu).float()[..., None]).flatten(-2)
+
+
+@functools.cache
+def _byte_values(device: torch.device) -> Tensor:
+    signed = (*_E2M1, *(-value for value in _E2M1))
+    return torch.tensor([(low, high) for high in signed for low in signed], device=device)
 
 
 def fp8_scale_shape(weight_format: str, out: int, inputs: int) -> tuple[int, int]:

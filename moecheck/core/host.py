@@ -1,6 +1,7 @@
 """Sizes in bytes, and how many the host has free."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from moecheck.core.errors import InputError
 
 # The rest is for the allocator's slack, each process's CUDA context, and whatever else runs on the machine.
 SHARE_OF_FREE = 0.7
+_AMPLE_BYTES_A_CORE = 2**32
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 # Where each version of cgroups is mounted, and its files for the limit and the usage.
 _CGROUPS = (("", "memory.max", "memory.current"), ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"))
@@ -50,12 +52,14 @@ def _reclaimable(cgroup: Path) -> int:
     return sum(int(value) for name, value in lines if name in ("inactive_file", "active_file"))
 
 
-def allocator_settings() -> dict[str, str]:
-    """For a new process, so that what it holds is close to what it uses.
+def allocator_settings(frugal: bool = True) -> dict[str, str]:
+    """For a new process. If `frugal`, or if the host has little to spare, what it holds stays close to what it uses.
 
     By default malloc carves blocks of up to 32 MiB from a heap, where holes can double a case's peak. Mapping large
-    blocks by themselves avoids that, and costs no time if they get huge pages.
+    blocks by themselves avoids that. But each then comes as fresh pages, which costs small cases a fifth of their time.
     """
+    if not frugal and free_host_bytes() > _AMPLE_BYTES_A_CORE * (os.cpu_count() or 1):
+        return {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28), "THP_MEM_ALLOC_ENABLE": "1"}
     with contextlib.suppress(OSError):
         if "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             return {

@@ -26,6 +26,7 @@ _BUILT_IN = {
     "triton-kernels": "moecheck.targets.triton_kernels:FUSED",
     "triton-kernels-unfused": "moecheck.targets.triton_kernels:UNFUSED",
     "vllm-triton": "moecheck.targets.vllm.triton_experts:TARGET",
+    "vllm-triton-dual": "moecheck.targets.vllm.triton_experts:DUAL_STREAM",
     "vllm-marlin": "moecheck.targets.vllm.marlin:TARGET",
     "vllm-unfused": "moecheck.targets.vllm.gpt_oss:UNFUSED",
     "vllm-fused": "moecheck.targets.vllm.gpt_oss:FUSED",

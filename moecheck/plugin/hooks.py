@@ -42,6 +42,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     if _JUDGE in item.config.stash and (news := item.config.stash[_JUDGE].take_news()):
         report.moecheck = news
+    if item.get_closest_marker("moecheck"):
+        report.of_moecheck_suite = True
     return report
 
 
@@ -55,7 +57,7 @@ class _Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if news := getattr(report, "moecheck", None):
             self._gathered().add(news)
-        elif report.failed and "moecheck" in report.keywords:
+        elif report.failed and hasattr(report, "of_moecheck_suite"):
             self._gathered().gaps.append(f"{report.nodeid} failed with no result.")
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:

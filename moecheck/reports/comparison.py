@@ -20,10 +20,11 @@ def compare(run: Run, baseline: Run) -> dict[str, Any]:
     by_target = any(row.target for each in (run, baseline) for row in each.rows[:1])
     before, after = _by_case(baseline, by_target), _by_case(run, by_target)
     earlier = {row: before[key] for key, row in after.items() if key in before}
-    old_bugs = {_bug(row) for row in baseline.rows if row.is_failure}
+    old_bugs = {_bug(row, baseline, by_target) for row in baseline.rows if row.is_failure}
     outcomes: dict[str, list[Row]] = defaultdict(list)
     for row in after.values():
-        outcomes[_outcome(earlier.get(row), row, old_bugs)].append(row)
+        is_old_bug = row.is_failure and _bug(row, run, by_target) in old_bugs
+        outcomes[_outcome(earlier.get(row), row, is_old_bug)].append(row)
     passing = [(earlier[row], row) for row in (*outcomes["bit_identical"], *outcomes["changed"])]
     absent = [row for key, row in before.items() if key not in after]
     lost = [(row, row.status, row.reason) for row in outcomes["no_longer_judged"]] + _given_up(absent, run, baseline)
@@ -77,9 +78,9 @@ def _given_up(absent: list[Row], run: Run, baseline: Run) -> list[tuple[Row, str
     return [(row, "skip", why) for row in absent if row.status == "pass" and (why := supports.refusal(row.case))]
 
 
-def _bug(row: Row) -> tuple[str, str, str | None]:
+def _bug(row: Row, run: Run, by_target: bool) -> tuple[str, str, str | None]:
     """Without the line of a crash, which any edit may move."""
-    return row.status, row.signature.rstrip("0123456789"), row.target
+    return row.status, row.signature.rstrip("0123456789"), (row.target or run.text("target")) if by_target else None
 
 
 def _by_case(run: Run, by_target: bool) -> dict[tuple[str, str | None], Row]:
@@ -93,9 +94,9 @@ def _by_case(run: Run, by_target: bool) -> dict[tuple[str, str | None], Row]:
     return found
 
 
-def _outcome(old: Row | None, new: Row, old_bugs: set[tuple[str, str, str | None]]) -> str:
+def _outcome(old: Row | None, new: Row, is_old_bug: bool) -> str:
     if new.is_failure:
-        is_old = new.known is not None or _bug(new) in old_bugs
+        is_old = new.known is not None or is_old_bug
         if old is None or not old.is_judged:
             return "not_compared" if is_old else "newly_failing"
         # One bug may get its cause named on one output and not on the next.

@@ -1,48 +1,87 @@
-"""Timing targets on one case, each only after the oracle has passed it."""
+"""Timing targets side by side, each only after the oracle has passed the very call that was timed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from moecheck.core.case import Case
 from moecheck.core.errors import Unsupported
+from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-from moecheck.core.stopwatch import Timing, time_layer
-from moecheck.core.target import Target
+from moecheck.core.stopwatch import time_layer
+from moecheck.core.target import Layer, Target
 from moecheck.files.building import build
 from moecheck.fuzz.calling import out_of_memory
 from moecheck.oracle import Expectation, expect
+from moecheck.runs.speeds import Cell, Entry
 from moecheck.runs.timing import Ceilings
 
-
-@dataclass(frozen=True)
-class Entry:
-    status: str  # of the verdict; only a pass has a timing
-    reason: str = ""
-    timing: Timing | None = None
-    in_graph: bool = False  # a target that waits for the device cannot be captured, and is timed eagerly
+_PER_CALL = ("x", "topk_ids", "topk_weights", "token_slot")
 
 
 def measure(
-    case: Case, targets: dict[str, Target], device: torch.device, ceilings: Ceilings
-) -> tuple[dict[str, Entry], float]:
-    """Each target's entry, and the floor in microseconds."""
-    p = build(case, device)
-    entries = {}
-    for name, target in targets.items():
+    case: Case, tokens: Sequence[int], targets: dict[str, Target], device: torch.device, ceilings: Ceilings
+) -> Iterator[Cell]:
+    """The layer of `case` at each batch size, smallest first. Each target packs it once."""
+    whole = build(replace(case, tokens=max(tokens)), device)
+    contenders = {name: _Contender(target, whole) for name, target in targets.items()}
+    for count in sorted(tokens):
+        p, sized = whole.select(slice(count)), replace(case, tokens=count)
+        expectations: dict[Precision, Expectation] = {}
+        entries = {name: each.attempt(sized, p, expectations) for name, each in contenders.items()}
+        yield Cell(sized, ceilings.floor(p), entries)
+
+
+class _Contender:
+    def __init__(self, target: Target, whole: Problem) -> None:
+        self._target, self._whole = target, whole
+        self._layer: Layer | None = None
+        self._kept = 0  # bytes that its calls have allocated and not given back: a workspace that it keeps
+
+    def attempt(self, case: Case, p: Problem, expectations: dict[Precision, Expectation]) -> Entry:
+        precision = self._target.precision
         try:
-            if refusal := target.supports.refusal(case):
+            if refusal := self._target.supports.refusal(case):
                 raise Unsupported(refusal)
-            entries[name] = _measure_one(target, p.map(torch.clone), expect(p, target.precision))
+            if self._layer is None:
+                self._whole = self._whole.map(torch.clone)
+                self._layer = self._target.prepare(self._whole)
+            given = replace(self._whole, **{name: getattr(p, name).clone() for name in _PER_CALL})
+            call, finish = _bound(self._layer, given)
+            workspace = self._workspace(call)
+            timing, in_graph, output = time_layer(lambda _: call(), given, p.x.device)
+            if precision not in expectations:
+                expectations[precision] = expect(p, precision)
+            verdict = expectations[precision].judge(finish(output), measure=False)
         except Unsupported as error:
-            entries[name] = Entry("skip", str(error))
+            return Entry("skip", str(error))
         except Exception as error:
             lack = out_of_memory(error)
-            entries[name] = Entry("oom", lack) if lack else Entry("crash", f"{type(error).__name__}: {error}")
-    return entries, ceilings.floor(p)
+            return Entry("oom", lack) if lack else Entry("crash", f"{type(error).__name__}: {error}")
+        if not verdict:
+            return Entry(verdict.status, verdict.reason)
+        return Entry("pass", "", timing.median, timing.spread, workspace, in_graph)
+
+    def _workspace(self, call: Callable[[], Any]) -> int:
+        """The most that a call holds beside its inputs and weights, its output included."""
+        before = _requested("current")
+        call()
+        self._kept += _requested("current") - before
+        before = _requested("current")
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return max(0, self._kept) + _requested("peak") - before
 
 
-def _measure_one(target: Target, p: Problem, expectation: Expectation) -> Entry:
-    timing, in_graph, output = time_layer(target.prepare(p), p, p.x.device)
-    verdict = expectation.judge(output)  # of the very call that was timed
-    return Entry(verdict.status, verdict.reason, timing if verdict else None, in_graph)
+def _requested(when: str) -> int:
+    """Without the allocator's rounding up, which depends on what ran before."""
+    return int(torch.cuda.memory_stats()[f"requested_bytes.all.{when}"])
+
+
+def _bound(layer: Layer, p: Problem) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """A layer may keep off the clock what an engine would not do in each call, such as padding `x`."""
+    if hasattr(layer, "bound"):
+        return layer.bound(p)
+    return lambda: layer(p), lambda output: output

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from moecheck.core.problem import Problem
-from moecheck.core.stopwatch import Timing, time_call
+from moecheck.core.stopwatch import time_call
 from moecheck.oracle.pairs import Pairs
-
-__all__ = ["Ceilings", "Timing", "time_call"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,12 @@ class Ceilings:
         """Microseconds: the larger of touching each needed byte once and doing the arithmetic."""
         touched, operations = 2 * p.x.nbytes, 0
         for e, (rows, slots) in Pairs.of(p).experts.items():
-            for q in p.projections.values():
+            for name, q in p.projections.items():
                 _, N, K = q.shape
                 touched += sum(tensor[e].nbytes for tensor in (q.weight, q.scales, q.bias) if tensor is not None)
                 operations += 2 * (rows.stop - rows.start) * N * K
+                factors = q.rank * (N + K * (name != "up" or not (p.shared_a and p.gate)))
                 for group in (group for slot, group in slots.items() if slot >= 0):
-                    touched += q.rank * (N + K) * p.x.element_size()
-                    operations += 2 * (group.stop - group.start) * q.rank * (N + K)
+                    touched += factors * p.x.element_size()
+                    operations += 2 * (group.stop - group.start) * factors
         return 1e6 * max(touched / self.bytes_per_second, operations / self.flops)

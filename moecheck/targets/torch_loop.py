@@ -6,6 +6,8 @@ from torch import Tensor
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.target import PreparedTarget
 
+_DECODED_AT_ONCE = 2**17  # elements
+
 
 class TorchLoop:
     """Holds dequantized weights, so that a call pays for matmuls and not for decoding."""
@@ -42,7 +44,11 @@ class TorchLoop:
 
 
 def _dense(q: Projection, dtype: torch.dtype) -> list[Tensor]:
-    return list(q.weight) if q.format == "plain" else [q.dense(e).to(dtype) for e in range(q.shape[0])]
+    if q.format == "plain":
+        return list(q.weight)
+    E, N, K = q.shape
+    step = max(1, _DECODED_AT_ONCE // (N * K))
+    return [each for first in range(0, E, step) for each in q.dense(slice(first, first + step)).to(dtype)]
 
 
 TARGET = PreparedTarget(TorchLoop)

@@ -45,7 +45,7 @@ class TokenMap:
 
 
 class Adapters:
-    def __init__(self, p: Problem, interleaved: bool) -> None:
+    def __init__(self, p: Problem, interleaved: bool, dual_stream: bool = False) -> None:
         self._interleaved, self._group = interleaved, p.tp_group
         self._one_slice, self._shared = p.shared_a and p.gate is not None, p.shared_factors
         self._shards = p.tp_group.size if p.tp_group else 1
@@ -54,7 +54,7 @@ class Adapters:
             self._rank = next((R for R in _BUFFER_RANKS if p.rank <= R and R % self._shards == 0), p.rank)
         self._buffers = {name: tuple(t.clone() for t in tensors) for name, tensors in self._stacked(p).items()}
         self._tokens = TokenMap(p.slots, p.tokens, p.x.device)
-        dual = find("VLLM_LORA_ENABLE_DUAL_STREAM", "envs") and not p.tp_group
+        dual = (dual_stream or find("VLLM_LORA_ENABLE_DUAL_STREAM", "envs")) and not p.tp_group
         self.context = call_with_known(
             context_class(),
             **self._buffers,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from moecheck.core.alignment import Alignment, AlignProblem
 from moecheck.core.errors import Unsupported
@@ -26,22 +27,36 @@ def align(p: AlignProblem) -> Alignment:
     return Alignment(*_align(p.topk_ids, p.block_size, p.experts, p.expert_map, ignore_invalid_experts=True))
 
 
+class BySlot:
+    """vLLM neither writes nor reads the list of a slot that is disabled or has no token, so `finish` empties it."""
+
+    def __init__(self, p: AlignProblem) -> None:
+        assert p.token_slot is not None
+        assert p.slot_enabled is not None
+        self._p, self._slots = p, len(p.slot_enabled)
+        self._tokens = TokenMap(self._slots, len(p.topk_ids), p.topk_ids.device)
+        self._tokens.update(p.token_slot, p.slot_enabled)
+        self._busy = p.slot_enabled & torch.isin(torch.arange(self._slots).to(p.topk_ids.device), p.token_slot.long())
+
+    def launch(self) -> tuple[Tensor, ...]:
+        p, tokens = self._p, self._tokens
+        return tokens.punica.moe_lora_align_block_size(
+            p.topk_ids, len(p.topk_ids), p.block_size, p.experts, self._slots, tokens.enabled, p.expert_map
+        )
+
+    def finish(self, results: tuple[Tensor, ...]) -> Alignment:
+        _, ids, experts, count = results
+        return Alignment(
+            torch.where(self._busy[:, None], ids.view(self._slots, -1), self._p.pairs),
+            torch.where(self._busy[:, None], experts.view(self._slots, -1), -1),
+            torch.where(self._busy, count, 0),
+        )
+
+
 @library.translating()
 def align_by_slot(p: AlignProblem) -> Alignment:
-    """vLLM neither writes nor reads the list of a slot that is disabled or has no token, so that is emptied here."""
-    assert p.token_slot is not None
-    assert p.slot_enabled is not None
-    L, tokens = len(p.slot_enabled), TokenMap(len(p.slot_enabled), len(p.topk_ids), p.topk_ids.device)
-    tokens.update(p.token_slot, p.slot_enabled)
-    _, ids, experts, count = tokens.punica.moe_lora_align_block_size(
-        p.topk_ids, len(p.topk_ids), p.block_size, p.experts, L, tokens.enabled, p.expert_map
-    )
-    busy = p.slot_enabled & torch.isin(torch.arange(L, device=ids.device), p.token_slot.long())
-    return Alignment(
-        torch.where(busy[:, None], ids.view(L, -1), p.pairs),
-        torch.where(busy[:, None], experts.view(L, -1), -1),
-        torch.where(busy, count, 0),
-    )
+    theirs = BySlot(p)
+    return theirs.finish(theirs.launch())
 
 
 BASE = FunctionTarget(

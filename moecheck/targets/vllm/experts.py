@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -62,11 +62,16 @@ _OF_WEIGHTS: dict[str, dict[str, Any]] = {
 
 
 def vllm_target(
-    experts: type, weights: str | Weights = "dense", precision: Precision | None = None, **supports: Any
+    experts: type,
+    weights: str | Weights = "dense",
+    precision: Precision | None = None,
+    dual_stream: bool = False,
+    **supports: Any,
 ) -> PreparedTarget:
     """`weights` is `dense`, `marlin`, `triton_kernels` or your own. `supports` overrides fields of `Supports`.
 
-    Activations and adapters are declared as the class itself reports them.
+    Activations and adapters are declared as the class itself reports them. `dual_stream` does what
+    VLLM_LORA_ENABLE_DUAL_STREAM=1 does.
     """
     library.start()
     if not isinstance(weights, Weights) and weights not in WEIGHTS:
@@ -85,7 +90,9 @@ def vllm_target(
     )
     excludes = _EVERYWHERE | ({} if recent else _BEFORE_0_35) | of_weights.get("excludes", {})
     changes = of_weights | supports | {"excludes": excludes | dict(supports.get("excludes", {}))}
-    layer = functools.partial(_Layer, experts, weights if isinstance(weights, Weights) else WEIGHTS[weights])
+    layer = functools.partial(
+        _Layer, experts, weights if isinstance(weights, Weights) else WEIGHTS[weights], dual_stream
+    )
     return PreparedTarget(
         layer,
         replace(declared, **changes),
@@ -103,7 +110,7 @@ def _activation(name: str) -> Any:
 
 class _Layer:
     @library.translating()
-    def __init__(self, experts_class: type, weights: Weights, p: Problem) -> None:
+    def __init__(self, experts_class: type, weights: Weights, dual_stream: bool, p: Problem) -> None:
         if p.activation != Activation(p.activation.name):
             raise Unsupported("vLLM's gpt-oss activation has a fixed alpha and limit")
         if p.slots and not hasattr(experts_class, "set_lora_context"):
@@ -113,7 +120,7 @@ class _Layer:
         self._hidden = p.hidden
         self._w13, self._w2, quant_config = weights.pack(p)
         experts = experts_class(self._moe_config(p), quant_config)
-        self._adapters = Adapters(p, is_interleaved(p)) if p.slots and p.rank else None
+        self._adapters = Adapters(p, is_interleaved(p), dual_stream) if p.slots and p.rank else None
         if self._adapters:
             experts.set_lora_context(self._adapters.context)
         around = find("MoEPrepareAndFinalizeNoDPEPModular", f"{MOE}.prepare_finalize.no_dp_ep")()
@@ -126,19 +133,29 @@ class _Layer:
         if self._adapters:
             self._adapters.load(padded(p, *self._multiples))
 
-    @library.translating()
     def __call__(self, p: Problem) -> Tensor:
-        self._workspaces["_manager"] = self._workspace
+        call, finish = self.bound(p)
+        return finish(call())
+
+    @library.translating()
+    def bound(self, p: Problem) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        """vLLM's own work, and the step from its result to ours. Padding is outside, and so off a benchmark's clock."""
+        x = grown(p.x, self._hidden)
         if self._adapters:
             self._adapters.before_call(p)
-        output = self._kernel.apply(
-            *(grown(p.x, self._hidden), self._w13, self._w2, p.topk_weights, p.topk_ids),
-            activation=self._activation,
-            global_num_experts=p.experts,
-            expert_map=p.expert_map,
-            apply_router_weight_on_input=p.weight_on_input,
-        )
-        return unpadded(output, p)
+
+        @library.translating()
+        def call() -> Tensor:
+            self._workspaces["_manager"] = self._workspace
+            return self._kernel.apply(
+                *(x, self._w13, self._w2, p.topk_weights, p.topk_ids),
+                activation=self._activation,
+                global_num_experts=p.experts,
+                expert_map=p.expert_map,
+                apply_router_weight_on_input=p.weight_on_input,
+            )
+
+        return call, lambda output: unpadded(output, p)
 
     def _moe_config(self, p: Problem) -> Any:
         return call_with_known(

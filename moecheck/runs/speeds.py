@@ -1,0 +1,65 @@
+"""What `moecheck bench` measured: its cells, and their summary."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from moecheck.core.case import Case
+
+
+@dataclass(frozen=True)
+class Entry:
+    status: str  # of the verdict; only a pass has the rest
+    reason: str = ""
+    microseconds: float | None = None  # the median
+    spread: float | None = None  # between the quartiles
+    workspace_bytes: int | None = None
+    in_graph: bool = False  # a target that waits for the device cannot be captured, and is timed eagerly
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The first entry is the subject, and the others are its peers."""
+
+    case: Case
+    floor: float | None
+    entries: dict[str, Entry]
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the fastest peer that passed."""
+        own, *others = (each.microseconds for each in self.entries.values())
+        best = min(filter(None, others), default=None)
+        return best / own if own and best else None
+
+    @property
+    def workspace_ratio(self) -> float | None:
+        """To the leanest peer that passed."""
+        own, *others = (each.workspace_bytes for each in self.entries.values())
+        least = min(filter(None, others), default=None)
+        return own / least if own and least else None
+
+    @property
+    def adapters(self) -> str:
+        case = self.case
+        if not case.slots:
+            return "no adapter"
+        return f"{1 if case.assignment == 'single' else case.slots} of rank {case.rank}"
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = {name: asdict(entry) for name, entry in self.entries.items()}
+        return {"case": self.case.to_dict(), "floor": self.floor, "entries": entries}
+
+
+def summary(cells: Sequence[Cell]) -> Iterator[str]:
+    """A line for the cells with adapters, and one for those without. Each says how many had no ratio."""
+    for title, adapted in (("with adapters", True), ("without adapters", False)):
+        chosen = [cell for cell in cells if bool(cell.case.slots) == adapted]
+        if ratios := [cell.speedup for cell in chosen if cell.speedup]:
+            yield (
+                f"{title}: {statistics.geometric_mean(ratios):.2f}× as fast as the fastest other, as a geometric mean "
+                f"over {len(ratios)} of {len(chosen)} cells; from {min(ratios):.2f}× to {max(ratios):.2f}×"
+            )
+    if shares := [cell.workspace_ratio for cell in cells if cell.workspace_ratio]:
+        yield f"workspace: from {min(shares):.2f}× to {max(shares):.2f}× that of the leanest other"

@@ -1,0 +1,1 @@
+"""The experts in CUDA C++, for Hopper's tensor cores."""

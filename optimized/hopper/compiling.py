@@ -1,0 +1,93 @@
+"""The variants of kernels/experts.cu, and the choice among its shapes."""
+
+import functools
+from dataclasses import asdict, dataclass
+
+import torch
+
+from moecheck.optimized import nvrtc
+
+_SM_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 1024  # of that, for each thread block
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the layer computes. Sizes, ranks and bias are arguments, and need no compiling."""
+
+    float16: bool
+    mxfp4: bool
+    gated: bool
+    activation: str
+    weight_on_input: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A thread block multiplies `teams` strips of 128 rows by up to `widest` pairs, rounded up to `width_step`."""
+
+    teams: int
+    widest: int
+    width_step: int
+    blocks_per_sm: int
+    read_once: bool  # whether weights should leave L2 first
+    team_registers: int
+    warp_width: int = 16
+    mxfp4_units: int = 1
+    max_stages: int = 8
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.teams + 1)
+
+    def units(self, mxfp4: bool) -> int:
+        return self.mxfp4_units if mxfp4 else 4
+
+    def ring(self, mxfp4: bool) -> tuple[int, int]:
+        """How many steps fit in shared memory, and the bytes with them."""
+        stage = 128 * self.widest + self.teams * max(4096 + 256, 4096 * self.units(mxfp4)) + 16
+        postings = 2 * (256 + 8 * self.widest)
+        stages = min(self.max_stages, (_SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - postings) // stage)
+        return stages, stages * stage + postings
+
+
+NARROW = Shape(1, 32, 8, 2, read_once=True, team_registers=168)
+WIDE = Shape(2, 128, 16, 1, read_once=False, team_registers=208)
+NARROW_LOAD = 16
+
+
+def choose_shape(load: float) -> Shape:
+    """`load` is the mean number of pairs an expert."""
+    return NARROW if load <= NARROW_LOAD else WIDE
+
+
+def compile_experts(variant: Variant, shape: Shape) -> bytes:
+    stages, shared_bytes = shape.ring(variant.mxfp4)
+    fields = (
+        asdict(variant)
+        | asdict(shape)
+        | {"stages": stages, "units": shape.units(variant.mxfp4), "shared_bytes": shared_bytes}
+    )
+    defines = {name.upper(): value if isinstance(value, str) else str(int(value)) for name, value in fields.items()}
+    widths = range(shape.width_step, shape.widest + 1, shape.width_step)
+    header = "".join(_wgmma(width, "f16" if variant.float16 else "bf16") for width in widths)
+    return nvrtc.compile_file("experts.cu", "sm_90a", defines, {"wgmma.cuh": header})
+
+
+@functools.cache
+def experts_kernel(device: torch.device, variant: Variant, shape: Shape) -> nvrtc.Kernel:
+    return nvrtc.Kernel(compile_experts(variant, shape), "experts", shape.ring(variant.mxfp4)[1])
+
+
+def _wgmma(width: int, element: str) -> str:
+    """Inline assembly has no loops, and each width has its own number of operands."""
+    n = width // 2
+    sums, a = (", ".join(f"%{i}" for i in each) for each in (range(n), range(n, n + 4)))
+    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(n))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
+    return f"""
+template <> __device__ __forceinline__ void wgmma<{width}>(float* sums, const uint4& a, u64 b) {{
+  asm volatile("{instruction} {{{sums}}}, {{{a}}}, %{n + 4}, 1, 1, 1, 0;"
+               : {outputs} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}}
+"""

@@ -1,0 +1,47 @@
+"""The launcher of kernels/plan.cu."""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from moecheck.core.errors import Unsupported
+from moecheck.core.problem import Problem
+from moecheck.optimized import nvrtc, pairs_cuda
+from moecheck.optimized.hopper.compiling import Shape
+
+MAX_BINS = 18_000  # local experts times one more than the slots: three counters each must fit in shared memory
+CLUSTER_PAIRS = 1024  # past this, a cluster of eight thread blocks shares the pairs
+_MAX_PAIRS = 2**31 - 2**16
+_RUN_WORDS = 8
+
+
+class Plan(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("totals", "blocks", "segments", "sorted", "progress"))
+
+
+def compile_plan(types: pairs_cuda.IndexTypes) -> bytes:
+    return nvrtc.compile_file("plan.cu", "sm_90", types.defines())
+
+
+def plan(p: Problem, shape: Shape, adapted: bool) -> tuple[Plan, Tensor]:
+    """Launch the sort. The tensor holds what the plan points to."""
+    P, E, L = p.topk_ids.numel(), p.local_experts, p.slots * adapted
+    if P > _MAX_PAIRS:
+        raise Unsupported(f"{P} pairs do not fit int32 positions")
+    blocks = min(E, P) + P // shape.widest
+    words = (4, _RUN_WORDS * blocks, _RUN_WORDS * min(P, blocks + E * L) * adapted, 2 * P, blocks)
+    memory = p.topk_ids.new_empty(sum(words), dtype=torch.int32)
+    out = Plan(*(memory.data_ptr() + 4 * sum(words[:i]) for i in range(len(words))))
+    token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
+    pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, p.experts)
+    arguments = (pairs, out, *map(ctypes.c_int, (E, shape.widest, shape.width_step)))
+    parts = 8 if P > CLUSTER_PAIRS else 1
+    _kernel(p.x.device, types).launch(parts, pairs_cuda.THREADS, 12 * E * (L + 1), arguments, cluster=parts)
+    return out, memory
+
+
+@functools.cache
+def _kernel(device: torch.device, types: pairs_cuda.IndexTypes) -> nvrtc.Kernel:
+    return nvrtc.Kernel(compile_plan(types), "plan", 12 * MAX_BINS)

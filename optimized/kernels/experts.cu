@@ -1,0 +1,45 @@
+// Both matmuls of the layer, with their adapters, in one launch of persistent thread blocks.
+//
+// Thread blocks take tiles from one queue and wait for each other through counters, so memory is never idle between
+// the stages: down's weights stream in while the last of gate and up is being multiplied.
+// The macros in capitals that no header defines are the fields of a Variant and a Shape in hopper/compiling.py.
+
+#include "loading.cuh"
+#include "multiplying.cuh"
+
+// What each thread starts with. The warps that load then give some to those that multiply.
+constexpr int REGISTERS = 65536 / ((TEAMS + 1) * TEAM * BLOCKS_PER_SM) / 8 * 8;
+
+extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
+    experts(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(1 + GATHERERS);
+    shared.empty[threadIdx.x].init(4 * TEAMS);
+  }
+  if (threadIdx.x < 2) {
+    Posting& posting = shared.postings[threadIdx.x];
+    posting.posted.init(1), posting.computed.init(4 * TEAMS), posting.released.init(1 + GATHERERS / WARP);
+  }
+  fence_for_async_reads();
+  __syncthreads();
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // all above ran beside the plan
+
+  const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS * (TEAMS + 1) - TEAM_REGISTERS * TEAMS));
+    if (warp == 0) {
+      stream_weights(args, shared);
+      asm volatile("griddepcontrol.launch_dependents;");
+    } else if (warp == 1) {
+      announce_progress(args, shared);
+    } else {
+      gather_tokens(args, shared, threadIdx.x - 2 * WARP);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TEAM_REGISTERS));
+    multiply(args, shared, warp / 4 - 1);
+  }
+}
