@@ -1,4 +1,4 @@
-"""Time candidate tiles for each stage of the layer on a GPU. The winners go into optimized/tiling.py.
+"""Time candidate tiles for each stage of the Triton kernels on a GPU. The winners go into optimized/tiling.py.
 
 python benchmarks/tune.py [PRESET:TOKENS,TOKENS ...]
 """
@@ -19,9 +19,10 @@ from moecheck.core.alignment import AlignProblem
 from moecheck.core.case import Case
 from moecheck.core.generate import generate
 from moecheck.core.presets import PRESETS
-from moecheck.optimized import MoELayer, align_both, stages
+from moecheck.core.stopwatch import time_call
+from moecheck.optimized import AlignOptions, align_both, stages
 from moecheck.optimized.tiling import Tile
-from moecheck.runs.timing import time_call
+from moecheck.optimized.triton_experts import TritonExperts
 
 GRID = ["gpt-oss-20b:1,16,128,256,1024,8192", "qwen3-30b-a3b:1,16,128,512,1024,8192"]
 RANKS = (64,) * 6
@@ -53,7 +54,7 @@ def matmul_tiles(case: Case, pairs: int) -> Iterator[tuple[str, Tile]]:
 def launcher(case: Case) -> Callable[[str, Tile], Callable[[], object]]:
     """Gives a function that makes one stage's launch with a given tile."""
     p = generate(case, "cuda")
-    layer = MoELayer(p)
+    kernels = TritonExperts(p, p.slots, p.rank, AlignOptions())
     hidden = torch.randn(p.tokens * p.top_k, p.intermediate, dtype=p.x.dtype, device="cuda")
     low = torch.randn(p.tokens * p.top_k, 2 * p.rank, dtype=p.x.dtype, device="cuda")
 
@@ -61,9 +62,9 @@ def launcher(case: Case) -> Callable[[str, Tile], Callable[[], object]]:
         pairs = AlignProblem(p.topk_ids, p.token_slot, p.slot_enabled, p.experts, tile.pairs)
         by_expert, by_slot = align_both(pairs, tile.pairs)
         if stage == "shrink":
-            inputs = list(zip((p.x, hidden), (layer._adapters._input_a, layer._adapters._down_a), strict=True))
-            return lambda: [stages.shrink(p, v, a, by_slot, tile) for v, a in inputs]
-        gate, up, down = layer._matrices.values()
+            inputs = list(zip((p.x, hidden), (kernels._adapters._input_a, kernels._adapters._down_a), strict=True))
+            return lambda: [stages.shrink(v, p.topk_ids.numel(), a, by_slot, tile) for v, a in inputs]
+        gate, up, down = kernels._matrices.values()
         v, matrices = (p.x, (gate, up)) if stage == "gate_up" else (hidden, (down, None))
         return partial(stages.project, p, v, matrices, by_expert, low, tile, p.rank)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from moecheck.core.memory import release_cache
+
 
 class Gauge:
     """On a GPU it reads torch's allocator, and on a CPU the process's resident size."""
@@ -19,7 +21,7 @@ class Gauge:
         """Free what can be freed, start a new measurement, and say how much is still held."""
         gc.collect()
         if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+            release_cache()
             torch.cuda.reset_peak_memory_stats(self._device)
             self._start = torch.cuda.memory_allocated(self._device)
             return self._start

@@ -68,7 +68,7 @@ def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, 
         tile = replace(_FLOAT32, depth=MXFP4_DEPTH, outputs=16) if weight_format != "plain" else _FLOAT32
         return Tiling(tile, tile, _FLOAT32, 16)
     # Blocks hold a group of mean size whole. Larger ones pay only once groups fill a few of them.
-    pairs = 128 if load > 160 else min(64, triton.next_power_of_2(max(16, int(1.25 * load))))
+    pairs = 128 if load > 160 else 64 if load > 26 else 32 if load > 13 else 16
     gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8}[weight_format][pairs]
     ranks = min(64, triton.next_power_of_2(max(16, rank)))
     if load < 1:  # narrow tiles of ranks make enough programs to fill the card

@@ -1,5 +1,6 @@
 """MXFP4 from its definition: 4-bit floats, two a byte, and a power-of-two scale for each 32."""
 
+import functools
 import math
 
 import torch
@@ -13,11 +14,18 @@ def _element(code: int) -> float:
     return -magnitude if sign else magnitude
 
 
-_BYTES = torch.tensor([[_element(byte & 15), _element(byte >> 4)] for byte in range(256)], dtype=torch.float64)
-_SCALES = torch.tensor([2.0 ** (s - 127) for s in range(255)] + [math.nan], dtype=torch.float64)
+@functools.cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The two elements of each byte, and the value of each scale."""
+    elements = [[_element(byte & 15), _element(byte >> 4)] for byte in range(256)]
+    scales = [2.0 ** (s - 127) for s in range(255)] + [math.nan]
+    return torch.tensor(elements, dtype=torch.float32, device=device), torch.tensor(
+        scales, dtype=torch.float64, device=device
+    )
 
 
 def dequantize(packed: Tensor, scales: Tensor) -> Tensor:
     """uint8 [..., n/2], low nibble first, and uint8 [..., n/32] to float64 [..., n]."""
-    blocks = _BYTES.to(packed.device).index_select(0, packed.flatten().int()).reshape(*scales.shape, 32)
-    return (blocks * _SCALES.to(scales.device)[scales.int()][..., None]).flatten(-2)
+    elements, powers = _tables(packed.device)
+    blocks = elements.index_select(0, packed.flatten().int()).reshape(*scales.shape, 32)
+    return (blocks * powers[scales.int()][..., None]).flatten(-2)

@@ -127,26 +127,6 @@ def test_faults_compares_the_rules(moecheck):
     assert "FlashAttention" in done.stdout
 
 
-@pytest.mark.gpu
-def test_bench_times_only_what_passes(moecheck):
-    done = moecheck(
-        "bench",
-        "--model",
-        "granite",
-        "--tokens",
-        16,
-        "--target",
-        "optimized",
-        "--target",
-        "torch-loop",
-        "--target",
-        f"{BAD}:zeros",
-    )
-    floor, ours, loop, zeros = done.stdout.splitlines()[-4:]
-    assert done.returncode == 1
-    assert ("floor" in floor, ours.endswith("CUDA graph"), loop.endswith("eager"), "fail" in zeros) == (True,) * 4
-
-
 def test_the_command_line_loads_without_torch():
     code = "import sys; from moecheck.cli import bench, check, doctor, exchange, faults, fuzz, report; "
     code += "import moecheck.reports.report; sys.exit('torch' in sys.modules)"

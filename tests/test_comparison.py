@@ -111,6 +111,14 @@ def test_a_case_that_fails_in_a_new_way_is_newly_failing(before, compared):
     assert status(("crash", "", "KeyError at k.py:9"), ("crash", "", "KeyError at k.py:12")) == "no regression"
 
 
+def test_a_bug_of_one_among_several_targets_is_still_old_on_a_new_case(before, compared):
+    old = [
+        replace(each, target="kernel.py:layer") for each in (*before[1:], Result(before[0].case, "fail", "", "bias"))
+    ]
+    new = [*before[1:], Result(replace(before[0].case, seed=99), "fail", "", "bias")]
+    assert not compared([*old, replace(before[0], target="other")], new).data["comparison"]["newly_failing"]
+
+
 def test_a_loss_in_one_case_is_not_diluted_and_one_on_few_tokens_is_not_dismissed(before, compared):
     def scaled(seed, factors):
         errors = [(1 + n / 100) * factor for n, factor in enumerate(factors)]

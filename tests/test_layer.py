@@ -19,7 +19,7 @@ def with_adapters_of(p, other):
         name: replace(q, lora_a=other.projections[name].lora_a, lora_b=other.projections[name].lora_b)
         for name, q in p.projections.items()
     }
-    return replace(p, **changed)
+    return replace(p, shared_a=other.shared_a, **changed)
 
 
 def test_every_call_gives_the_same_bits(device):
@@ -87,9 +87,11 @@ def test_limits_are_refused_with_their_cause(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [AlignOptions(), AlignOptions(two_streams=True), AlignOptions("global")], ids=str)
+@pytest.mark.parametrize(
+    "options", [None, AlignOptions(), AlignOptions(two_streams=True), AlignOptions("global")], ids=str
+)
 def test_a_graph_sees_new_tokens_and_new_adapters(options):
-    p, other = build(CASE, "cuda"), build(replace(CASE, seed=1, disabled=(0,)), "cuda")
+    p, other = build(replace(CASE, shared_a=True), "cuda"), build(replace(CASE, seed=1, disabled=(0,)), "cuda")
     layer = MoELayer(p, align_options=options)
     outputs = [layer(p)]
     assert not waits_for_device(lambda: (layer(p), layer.set_adapters(p)))

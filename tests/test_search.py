@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,8 +12,12 @@ from moecheck.core.pins import Pins
 from moecheck.fuzz.search.features import features
 from moecheck.fuzz.search.space import SCALES, Space
 from moecheck.fuzz.search.steering import numbered_case, survey
+from moecheck.fuzz.search.thresholds import dispatch_tokens
 from moecheck.fuzz.sizes import peak_bytes
 from moecheck.fuzz.strategies import cases
+from moecheck.optimized.hopper.compiling import WIDE, choose_shape
+from moecheck.optimized.hopper.planning import CLUSTER_PAIRS
+from moecheck.optimized.tiling import gpu_tiling
 
 EVERYTHING = Supports.everything()
 NARROW = Supports(("float16",), ("mxfp4",), ("gelu",), False, False, 128, 48, max_experts=6, max_slots=2, max_rank=12)
@@ -56,9 +61,22 @@ def test_the_space_holds_the_places_where_bugs_live():
             ("limit", "one past"),
         ),
         *(("values", "heavy_tails"), ("values", "exact"), ("calls", "a sequence"), ("shared_expert", "yes")),
+        *(("pairs an expert", band) for band in ("2 to 16", "17 to 144", "145 or more")),
     }
     assert {1, 1024, 1025} <= {case.experts for case in drawn}
     assert any((case.hidden, case.intermediate, case.experts) == (7168, 2048, 256) for case in drawn)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "slots"), [(8, 2, 3), (32, 4, 6), (7, 3, 1)])
+def test_the_space_has_both_sides_of_each_threshold_of_our_layer(experts, top_k, slots):
+    def path(tokens):
+        load = tokens * top_k / experts
+        tiling = gpu_tiling(torch.bfloat16, "mxfp4", load, slots, 64)
+        return tiling, choose_shape(load), load > WIDE.widest, tokens * top_k > CLUSTER_PAIRS
+
+    edges = {tokens + step for tokens in range(1, 2000) if path(tokens) != path(tokens + 1) for step in (0, 1)}
+    assert len(edges) >= 12
+    assert edges <= set(dispatch_tokens(Case(1, 8, 8, experts, top_k, ranks=(64,) * slots)))
 
 
 def test_unsteered_cases_come_in_families_that_share_their_kernels():

@@ -25,6 +25,7 @@ def features(case: Case) -> dict[str, str]:
         "intermediate": _edge(I // case.tp),
         "experts": _band(E, 1, 2, 9, 65, 257),
         "top_k": "1" if k == 1 else "other" if k & (k - 1) else "a power of two",
+        "pairs an expert": _band(-(-T * k // E), 0, 2, 17, 145),
         "slots": _band(case.slots, 0, 1, 2, 9),
         "shared_expert": "yes" if case.shared_intermediate else "no",
         "calls": "relations" if case.relations else "a sequence" if case.calls else "one",

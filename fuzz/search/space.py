@@ -25,6 +25,7 @@ from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
 from moecheck.core.presets import PRESETS
 from moecheck.core.supports import Supports
+from moecheck.fuzz.search.thresholds import dispatch_tokens
 from moecheck.fuzz.sizes import peak_bytes
 
 # Given a name and options, with the plainest first and the likelier repeated, it returns one of them.
@@ -242,7 +243,7 @@ class _Draft:
         for name in (name for name in ("hidden", "intermediate") if name not in self._pins.fields):
             self._try(**{name: 32})
         steps = [
-            lambda: self._choose_size("tokens", (*_TOKENS, *larger, *self._dispatch_tokens())),
+            lambda: self._choose_size("tokens", (*_TOKENS, *larger, *dispatch_tokens(self.case))),
             lambda: self._choose_size("hidden", (*_WIDTHS, *larger)),
             self._choose_experts,
             lambda: self._choose_size("intermediate", (*_WIDTHS, *larger)),
@@ -296,12 +297,6 @@ class _Draft:
         if self._pick("any disabled", _RARELY):
             self._try(disabled=(self._pick("disabled", range(slots)),))
         self._choose("assignment", ("mixed",) * 10 + ("single", "single", "last", "last", "base"))
-
-    def _dispatch_tokens(self) -> tuple[int, ...]:
-        """Kernels change path where pairs outnumber an eighth of the groups, or fill a block for each expert."""
-        case = self.case
-        edges = (case.experts * case.slots // (8 * case.top_k), 16 * case.experts // case.top_k)
-        return tuple(edge + step for edge in edges if edge for step in (0, 1))
 
     def _place_experts(self) -> None:
         case, E = self.case, self.case.experts

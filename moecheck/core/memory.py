@@ -16,6 +16,8 @@ from filelock import FileLock
 
 from moecheck.core.host import SHARE_OF_FREE, format_bytes, free_host_bytes
 
+_KEPT_BYTES = 2**26
+
 
 class TooLarge(Exception):
     """The work could not fit even with the whole budget to itself."""
@@ -23,6 +25,13 @@ class TooLarge(Exception):
 
 def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
+
+
+def release_cache() -> None:
+    """Give back what torch keeps on the card, so that others find it. A little stays: freeing waits for the card."""
+    held = torch.cuda.memory_stats_as_nested_dict()
+    if held and held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"] > _KEPT_BYTES:
+        torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)
@@ -50,15 +59,17 @@ class MemoryBudget:
         self.require(size)
         ticket = uuid.uuid4().hex
         with self._queue() as queue:
+            ahead = sum(held for _, held in queue.values())
             queue[ticket] = (os.getpid(), size)
         try:
-            while self._bytes_ahead(ticket) + size > self.limit:
+            while ahead + size > self.limit:
                 time.sleep(0.05)
+                ahead = self._bytes_ahead(ticket)
             yield
         finally:
             if torch.cuda.is_initialized():
                 with contextlib.suppress(RuntimeError):  # the target may have left the device unusable
-                    torch.cuda.empty_cache()  # or the next holder would find the bytes in this process's cache
+                    release_cache()
             with self._queue() as queue:
                 queue.pop(ticket, None)
 
@@ -70,7 +81,7 @@ class MemoryBudget:
     @contextlib.contextmanager
     def _queue(self) -> Iterator[dict[str, tuple[int, int]]]:
         """The live processes' tickets in order of arrival, locked, and saved afterwards."""
-        with FileLock(self.ledger.with_suffix(".lock")):
+        with FileLock(self.ledger.with_suffix(".lock")).acquire(poll_interval=0.001):
             try:
                 saved = json.loads(self.ledger.read_text())
             except (FileNotFoundError, ValueError):  # the first user, or a writer that was killed

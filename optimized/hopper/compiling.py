@@ -9,6 +9,7 @@ from moecheck.optimized import nvrtc
 
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # of that, for each thread block
+_MAX_STAGES = 8
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,22 @@ class Shape:
     blocks_per_sm: int
     read_once: bool  # whether weights should leave L2 first
     team_registers: int
-    warp_width: int = 16
-    mxfp4_units: int = 1
-    max_stages: int = 8
 
     @property
     def threads(self) -> int:
         return 128 * (self.teams + 1)
 
-    def units(self, mxfp4: bool) -> int:
-        return self.mxfp4_units if mxfp4 else 4
-
     def ring(self, mxfp4: bool) -> tuple[int, int]:
         """How many steps fit in shared memory, and the bytes with them."""
-        stage = 128 * self.widest + self.teams * max(4096 + 256, 4096 * self.units(mxfp4)) + 16
+        stage = 128 * self.widest + self.teams * (8192 if mxfp4 else 16384) + 16
         postings = 2 * (256 + 8 * self.widest)
-        stages = min(self.max_stages, (_SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - postings) // stage)
+        stages = min(_MAX_STAGES, (_SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - postings) // stage)
         return stages, stages * stage + postings
 
 
+# Measured with benchmarks/shapes.py. All shapes give the same bits.
 NARROW = Shape(1, 32, 8, 2, read_once=True, team_registers=168)
-WIDE = Shape(2, 128, 16, 1, read_once=False, team_registers=208)
+WIDE = Shape(2, 144, 16, 1, read_once=False, team_registers=208)
 NARROW_LOAD = 16
 
 
@@ -63,11 +59,7 @@ def choose_shape(load: float) -> Shape:
 
 def compile_experts(variant: Variant, shape: Shape) -> bytes:
     stages, shared_bytes = shape.ring(variant.mxfp4)
-    fields = (
-        asdict(variant)
-        | asdict(shape)
-        | {"stages": stages, "units": shape.units(variant.mxfp4), "shared_bytes": shared_bytes}
-    )
+    fields = asdict(variant) | asdict(shape) | {"stages": stages, "shared_bytes": shared_bytes}
     defines = {name.upper(): value if isinstance(value, str) else str(int(value)) for name, value in fields.items()}
     widths = range(shape.width_step, shape.widest + 1, shape.width_step)
     header = "".join(_wgmma(width, "f16" if variant.float16 else "bf16") for width in widths)

@@ -12,8 +12,9 @@ constexpr int DEPTH = 64;           // inputs a step: one swizzled row of 128 by
 constexpr int UNIT_BYTES = 4096;    // a strip by 16 inputs, in 16 bits
 constexpr int GROUP_BYTES = 2048;   // 16 ranks of A by one step
 constexpr int STRIP_BYTES = MXFP4 ? 4096 + 256 : 4 * UNIT_BYTES;  // a strip by one step; MXFP4 has scales behind it
-constexpr int ROOM = STRIP_BYTES > UNITS * UNIT_BYTES ? STRIP_BYTES : UNITS * UNIT_BYTES;  // for a team, in a step
-constexpr int GROUPS_A_TILE = TEAMS * (UNITS > 1 ? 4 : 2);  // a warp has one, as far as there is room
+constexpr int UNITS = MXFP4 ? 2 : 4;      // of an adapter's B in a step: as many as cover a strip of weights
+constexpr int ROOM = UNITS * UNIT_BYTES;  // for a team, in a step
+constexpr int GROUPS_A_TILE = 4 * TEAMS;  // a warp has one
 
 __device__ int tiles_for(int parts, int a_tile) { return (parts + a_tile - 1) / a_tile; }
 

@@ -7,7 +7,7 @@ template <int N>
 __device__ void wgmma(float* sums, const uint4& a, u64 b);
 #include "wgmma.cuh"  // its operand lists, written out by hopper/compiling.py
 
-template <int N, bool BY_WARP = (N <= WARP_WIDTH)>
+template <int N, bool BY_WARP = (N <= 16)>
 struct TensorCores {
   struct Operand {
     u64 descriptor;

@@ -1,0 +1,96 @@
+"""The CUDA experts: their layouts and compiling anywhere, and their results on a Hopper GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moecheck import Case, InputError, Unsupported, build, judge, optimized
+from moecheck.optimized import MoELayer
+from moecheck.optimized.hopper import fragments
+from moecheck.optimized.hopper.compiling import NARROW, WIDE, Variant, compile_experts
+from moecheck.optimized.hopper.planning import MAX_BINS, compile_plan
+from moecheck.optimized.pairs_cuda import IndexTypes
+
+CASE = Case(700, 288, 160, 5, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(33, 5, 16))
+PLAIN = replace(CASE, hidden=200, intermediate=72, weight_format="plain", activation="silu", bias=False)
+PRECISION = optimized.TARGET.precision
+SHAPES = {"narrow": NARROW, "wide": WIDE}
+hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+
+
+@pytest.mark.parametrize(
+    ("variant", "shape"),
+    [
+        (Variant(False, True, True, "swiglu_oai"), "narrow"),
+        (Variant(True, False, False, "relu2", weight_on_input=True), "narrow"),
+        pytest.param(Variant(True, True, True, "gelu"), "wide", marks=pytest.mark.slow),
+        (Variant(False, False, True, "silu"), "wide"),
+    ],
+)
+def test_the_experts_compile(variant, shape):
+    assert compile_experts(variant, SHAPES[shape]).startswith(b"\x7fELF")
+
+
+def test_the_plan_compiles():
+    assert compile_plan(IndexTypes(torch.int64, torch.int32, torch.int64)).startswith(b"\x7fELF")
+
+
+def test_a_thread_finds_its_weights_where_the_tensor_cores_want_them():
+    gate, up = torch.arange(2 * 70 * 32).view(2, 1, 70, 32)
+    units = fragments.as_units([gate, up]).view(2, 2, 2, 128, 8)  # strip, unit, side, thread, value
+    # Thread 6 is the third of the second quad: rows 2 and 3, and of each 16 inputs 4, 5, 12 and 13.
+    wanted = [up[0, 64 + row, 16 + at + n] for at in (4, 12) for row in (2, 3) for n in (0, 1)]
+    assert units[1, 1, 1, 6].tolist() == wanted
+    assert not units[1, :, :, 12:].any()  # rows 70 and on are padding
+
+
+@pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
+def test_the_memory_estimate_knows_the_packed_size(case):
+    p = build(case)
+    held = 0
+    for sides in ([p.gate, p.up], [p.down]):
+        weights, _ = fragments.pack_weights(sides, p.x.dtype)
+        held += weights.nbytes + 1024 * len(weights) * weights.shape[1]
+    assert held == fragments.packed_bytes(5, p.hidden, p.intermediate, True, case is CASE, 0, 0)
+
+
+def test_a_choice_of_kernels_that_cannot_be_met_is_refused(device):
+    p = build(replace(PLAIN, tokens=3, hidden=20), device)
+    assert MoELayer(p).kernels == "triton"
+    with pytest.raises(Unsupported, match="the CUDA experts need"):
+        MoELayer(p, kernels="cuda")
+    with pytest.raises(InputError, match="auto, cuda or triton"):
+        MoELayer(p, kernels="fast")
+    with pytest.raises(InputError, match="does not suit the triton kernels"):
+        MoELayer(p)(p, NARROW)
+
+
+@hopper
+@pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
+def test_every_shape_and_block_width_gives_the_same_bits(case):
+    p = build(case, "cuda")
+    layer = MoELayer(p, kernels="cuda")
+    whole = layer(p)
+    assert judge(p, whole, PRECISION)
+    for tokens in (1, *range(13, 400, 19), 512, 513):
+        for shape in SHAPES.values():
+            assert torch.equal(layer(p.select(slice(tokens)), shape), whole[:tokens]), (tokens, shape)
+
+
+@hopper
+@pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
+def test_the_triton_kernels_are_right_where_cuda_would_be_chosen(case):
+    p = build(case, "cuda")
+    assert judge(p, MoELayer(p, kernels="triton")(p), PRECISION)
+
+
+@hopper
+@pytest.mark.parametrize("experts", [MAX_BINS // 32, MAX_BINS // 32 + 1])
+def test_both_sides_of_the_most_bins(experts):
+    p = build(Case(300, 32, 32, experts, 4, ranks=(4,) * 31), "cuda")
+    layer = MoELayer(p)
+    assert layer.kernels == ("cuda" if 32 * experts <= MAX_BINS else "triton")
+    assert judge(p, layer(p), PRECISION)
