@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import re
 from pathlib import Path
 
@@ -12,10 +13,15 @@ from moecheck.core.memory import release_cache
 
 
 class Gauge:
-    """On a GPU it reads torch's allocator, and on a CPU the process's resident size."""
+    """On a GPU it reads torch's allocator, and on a CPU the process's resident size.
+
+    Freed pages that malloc was told to keep are left with it, since fresh ones cost more than a small case's work.
+    A peak below that much may therefore be an earlier case's.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._start = device, 0
+        self._kept = int(os.environ.get("MALLOC_TRIM_THRESHOLD_", "0"))
 
     def settle(self) -> int:
         """Free what can be freed, start a new measurement, and say how much is still held."""
@@ -25,14 +31,15 @@ class Gauge:
             torch.cuda.reset_peak_memory_stats(self._device)
             self._start = torch.cuda.memory_allocated(self._device)
             return self._start
-        with contextlib.suppress(AttributeError):  # glibc alone keeps freed pages, and alone has this
-            ctypes.CDLL(None).malloc_trim(0)
+        if not self._start or (_status("VmRSS") or 0) > self._start + self._kept:
+            with contextlib.suppress(AttributeError):  # glibc alone keeps freed pages, and alone has this
+                ctypes.CDLL(None).malloc_trim(0)
+            self._start = _status("VmRSS") or 0
         try:
             Path("/proc/self/clear_refs").write_text("5")
             self._can_reset = True
         except OSError:
             self._can_reset = False
-        self._start = _status("VmRSS") or 0
         return self._start
 
     def peak(self) -> int | None:

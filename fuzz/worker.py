@@ -32,6 +32,7 @@ class Worker:
 
     `number` chooses among several cards. At most `echo` bytes of what the target prints go on to stderr.
     With `timed`, a case that passes is timed too. `path` adds to the folders in which modules are looked for.
+    `frugal` gives up some speed to hold less host memory, and is the default where `memory` is given.
     """
 
     def __init__(
@@ -45,13 +46,14 @@ class Worker:
         echo: int = 2**20,
         timed: bool = False,
         path: Sequence[str] = (),
+        frugal: bool | None = None,
     ) -> None:
         self.target, self._timeout, self._echo, self._timed = target, timeout, echo, timed
         limit = parse_bytes(memory) if memory else None
         self._settings = {"target": target, "device": device, "memory": limit, "number": number, "path": list(path)}
         # Threads that spin while they wait make the oracle's many small steps a hundred times slower on a busy machine.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-        self._environment |= allocator_settings(frugal=limit is not None)
+        self._environment |= allocator_settings(limit is not None if frugal is None else frugal)
         self._process: subprocess.Popen[bytes] | None = None
         self._killed = False
         self.info: dict[str, Any] = {}  # device, limits, versions, commit, and the hashes of the code loaded so far

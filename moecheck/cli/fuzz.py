@@ -94,7 +94,7 @@ def fuzz(
         dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations
     )
     pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given)
-    memory = memory or (None if steer else UNSTEERED_MEMORY)
+    frugal, memory = memory is not None, memory or (None if steer else UNSTEERED_MEMORY)
     settings = Settings(target, seed, steer, memory, size, pins, _shard(shard), distributed)
     seconds = (
         options.duration(max_time, "--max-time") if max_time is not None else None if max_cases else _DEFAULT_SECONDS
@@ -109,7 +109,14 @@ def fuzz(
         resources = stack.enter_context(cluster.connected(ray)) if ray else None
         for stop in (signal.SIGINT, signal.SIGTERM):  # a CI job's time limit is a Ctrl-C too
             signal.signal(stop, signal.default_int_handler)
-        common = {"target": target, "device": device, "timeout": case_timeout, "memory": memory, "echo": 0}
+        common = {
+            "target": target,
+            "device": device,
+            "timeout": case_timeout,
+            "memory": memory,
+            "echo": 0,
+            "frugal": frugal,
+        }
         runners = _on_cluster(resources, workers, common) if resources else _on_this_machine(workers, settings, common)
         progress = stack.enter_context(Progress())
         campaign = Campaign(settings, account, record, runners, resume=out is not None, notify=progress.news)
