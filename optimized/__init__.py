@@ -10,6 +10,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
+from moecheck.optimized.hopper.experts import ROW_MULTIPLE
 from moecheck.optimized.hopper.fragments import packed_bytes
 from moecheck.optimized.moe import MoELayer
 from moecheck.optimized.packing import MXFP4_DEPTH
@@ -26,9 +27,11 @@ def _memory(case: Case) -> int:
     weights = E * ((1 + case.gated) * I * (H + -H % MXFP4_DEPTH) + H * (I + -I % MXFP4_DEPTH)) * 17 // 32
     packed = (weights + min(5 * weights, 2**27)) * (case.weight_format == "mxfp4")
     adapters = (2 + case.gated) * case.slots * E * (H + I) * rank * item
-    if torch.cuda.is_available() and item == 2 and case.weight_format in ("plain", "mxfp4"):
+    suits_cuda = item == 2 and case.weight_format in ("plain", "mxfp4") and not (H % ROW_MULTIPLE or I % ROW_MULTIPLE)
+    if suits_cuda and torch.cuda.is_available():
         held = packed_bytes(E, H, I, case.gated, case.weight_format == "mxfp4", case.slots, rank)
-        packed, adapters = max(packed + adapters, held + min(5 * held, 2**27)), 0
+        packing = max(min(5 * weights, 2**27) * (case.weight_format == "mxfp4"), min(held, 2**25))
+        packed, adapters = max(packed + adapters, held + packing), 0
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)
     return packed + adapters + passing

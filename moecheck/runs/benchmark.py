@@ -1,5 +1,6 @@
 """Timing targets side by side, each only after the oracle has passed the very call that was timed."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -66,6 +67,7 @@ class _Contender:
 
     def _workspace(self, call: Callable[[], Any]) -> int:
         """The most that a call holds beside its inputs and weights, its output included."""
+        gc.collect()  # or what an earlier layer left might be freed during the call, and count against it
         before = _requested("current")
         call()
         self._kept += _requested("current") - before

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -146,7 +147,8 @@ class _Layer:
 
         @library.translating()
         def call() -> Tensor:
-            self._workspaces["_manager"] = self._workspace
+            # Held by vLLM's global, it would outlive the layer, and be freed during another's call.
+            self._workspaces["_manager"] = weakref.proxy(self._workspace)
             return self._kernel.apply(
                 *(x, self._w13, self._w2, p.topk_weights, p.topk_ids),
                 activation=self._activation,
