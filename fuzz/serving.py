@@ -23,7 +23,7 @@ from moecheck.fuzz.gauge import Gauge
 from moecheck.fuzz.launches import Launches
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.provenance import LoadedCode, versions
-from moecheck.fuzz.timing import timed
+from moecheck.fuzz.timing import timed, timing_bytes
 from moecheck.fuzz.trial import own_error, run_case
 from moecheck.oracle import expect
 
@@ -87,7 +87,8 @@ class _Server:
                 )
                 # The interpreter's times say nothing about a kernel's.
                 if request["timed"] and (self.device.type == "cuda" or not self.launches.any()):
-                    result = timed(result, self.target, self.device, self._clock)
+                    with budget.reserve(min(budget.limit, timing_bytes(result, self.device))):
+                        result = timed(result, self.target, self.device, self._clock)
             except InputError:
                 raise
             except Exception as error:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from moecheck.core.case import Case
-from moecheck.core.stopwatch import time_layer
+from moecheck.core.stopwatch import FLUSH_BYTES, time_layer
 from moecheck.core.target import Target
 from moecheck.core.tensors import map_tensors
 from moecheck.files.building import build
 from moecheck.fuzz.calling import Clock, Ended, in_target
 from moecheck.fuzz.result import Result
+from moecheck.fuzz.sizes import peak_bytes
 from moecheck.fuzz.stages import stage_of
 from moecheck.oracle import Verdict
 from moecheck.oracle.sampled import expect_any_size
@@ -21,7 +22,7 @@ from moecheck.oracle.sampled import expect_any_size
 def timed(result: Result, target: Target, device: torch.device, clock: Clock) -> Result:
     """A split has no one time. A call gets one only if its own output passes, and fails the case if that is wrong."""
     case = result.case
-    if result.status != "pass" or case.split or not case.tokens:
+    if not _gets_a_time(result):
         return result
     problem, judge = _problem(case, target, device)
 
@@ -44,6 +45,17 @@ def timed(result: Result, target: Target, device: torch.device, clock: Clock) ->
         return eager
     replayed = attempt(graph=True)
     return replayed if replayed.status == "pass" or target.supports.cuda_graphs else eager
+
+
+def timing_bytes(result: Result, device: torch.device) -> int:
+    """What `timed` needs. It judges on the device even a case that was first judged on the host."""
+    if not _gets_a_time(result):
+        return 0
+    return max(result.estimate_bytes or 0, peak_bytes(result.case, "cpu")) + FLUSH_BYTES * (device.type == "cuda")
+
+
+def _gets_a_time(result: Result) -> bool:
+    return result.status == "pass" and not result.case.split and result.case.tokens > 0
 
 
 def _problem(case: Case, target: Target, device: torch.device) -> tuple[Any, Callable[[Any], Verdict]]:

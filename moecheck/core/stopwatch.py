@@ -10,7 +10,7 @@ import torch
 
 from moecheck.core.graphs import capture, waits_for_device
 
-_FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
+FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Timing:
 
 def time_call(call: Callable[[], object], repeats: int = 15) -> Timing:
     """Time on the device, with L2 flushed before each call."""
-    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+    flush = torch.zeros(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats + 1)]
     for start, end in events:
         flush.max()  # reading, since written lines would have to be written back on the clock
