@@ -23,7 +23,7 @@ class Gauge:
         self._device, self._start = device, 0
         self._kept = int(os.environ.get("MALLOC_TRIM_THRESHOLD_", "0"))
 
-    def settle(self) -> int:
+    def settle(self, fully: bool = False) -> int:
         """Free what can be freed, start a new measurement, and say how much is still held."""
         gc.collect()
         if self._device.type == "cuda":
@@ -31,7 +31,7 @@ class Gauge:
             torch.cuda.reset_peak_memory_stats(self._device)
             self._start = torch.cuda.memory_allocated(self._device)
             return self._start
-        if not self._start or (_status("VmRSS") or 0) > self._start + self._kept:
+        if fully or not self._start or (_status("VmRSS") or 0) > self._start + self._kept:
             with contextlib.suppress(AttributeError):  # glibc alone keeps freed pages, and alone has this
                 ctypes.CDLL(None).malloc_trim(0)
             self._start = _status("VmRSS") or 0

@@ -14,7 +14,7 @@ import torch
 
 from moecheck import interpreter
 from moecheck.core.case import Case
-from moecheck.core.device import describe_device, pick_device
+from moecheck.core.device import describe_device, is_healthy, pick_device
 from moecheck.core.errors import InputError
 from moecheck.core.loading import load_target, require_device
 from moecheck.core.memory import MemoryBudget
@@ -74,7 +74,7 @@ class _Server:
 
     def serve(self) -> None:
         gauge, at_rest, sent = Gauge(self.device), None, 0
-        gauge.settle()
+        gauge.settle(fully=True)
         while True:
             request = json.loads(self._connection.recv_bytes())
             budget = replace(self.budget, limit=request["limit"] or self.budget.limit)
@@ -96,8 +96,8 @@ class _Server:
             kernels, compiling = self.launches.take()
             kernels = sorted({*kernels, *self.processes.kernels})
             result = replace(result, kernels=tuple(kernels), compile_seconds=compiling)
-            if healthy := _is_healthy(self.device):
-                peak, held = gauge.peak(), gauge.settle()
+            if healthy := is_healthy(self.device):
+                peak, held = gauge.peak(), gauge.settle(fully=at_rest is None)
                 at_rest = held if at_rest is None else at_rest  # the first case also loads libraries
                 leaked = held - at_rest > min(max(_LEAK_SHARE * budget.limit, _LEAK_BOUNDS[0]), _LEAK_BOUNDS[1])
                 result = replace(result, peak_bytes=peak, leaked_bytes=(held - at_rest) * leaked)
@@ -115,14 +115,6 @@ class _Server:
         finally:
             self._running = False
             self.send("paused")
-
-
-def _is_healthy(device: torch.device) -> bool:
-    """An illegal access or a device assert leaves the CUDA context unusable."""
-    try:
-        return device.type != "cuda" or bool(torch.ones(1, device=device).item())
-    except RuntimeError:
-        return False
 
 
 if __name__ == "__main__":

@@ -82,6 +82,9 @@ class MoELayer:
     def intermediates(self, p: Problem) -> dict[str, Tensor]:
         """What passes between the launches, for diagnosis. Rows of pairs that are not local are unwritten."""
         self._check(p)
+        if not p.topk_ids.numel() or not p.local_experts:
+            widths = {"hidden": p.intermediate, "down": p.hidden}
+            return {name: p.x.new_empty(*p.topk_ids.shape, width) for name, width in widths.items()}
         with on_device(p.x.device):
             stages = zip(("hidden", "down"), self._experts(_contiguous(p), None), strict=True)
         return {name: values.unflatten(0, p.topk_ids.shape) for name, values in stages}
@@ -97,6 +100,9 @@ class MoELayer:
     def _check(self, p: Problem) -> None:
         if _kind(p) != self._kind:
             raise InputError(f"the layer was prepared for {self._kind}; got {_kind(p)}")
+        for name in _PER_CALL:
+            if (tensor := getattr(p, name)) is not None and tensor.device != p.x.device:
+                raise InputError(f"{name} must be on {p.x.device}, as x is; got {tensor.device}")
         if p.slots > self._slots or (p.slots and p.rank > self._rank):
             raise InputError(
                 f"the layer has room for {self._slots} slots of rank {self._rank}; got {p.slots} of rank {p.rank}. "
@@ -111,7 +117,7 @@ def _kind(p: Problem) -> dict[str, object]:
         "device": p.x.device,
         "fp8_activations": p.fp8_activations,
         "gated": p.activation.gated,
-        "shared expert": p.shared is not None,
+        "shared expert": p.shared and p.shared.up.shape,
         "adapter shards": p.tp_group.size if p.tp_group else 1,
     }
 

@@ -84,6 +84,7 @@ class Kernel:
         from cuda.bindings import driver
 
         self._driver, self._name = driver, name
+        self._bind_context()
         self._module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
         if max_shared_bytes:
@@ -104,6 +105,7 @@ class Kernel:
         An `early` kernel starts beside the one before it, and waits for that one's results by itself.
         """
         HOOKS.launching(self._name)
+        self._bind_context()
         driver, attributes = self._driver, []
         if cluster > 1:
             attributes.append(driver.CUlaunchAttribute())
@@ -121,6 +123,13 @@ class Kernel:
         config.attrs, config.numAttrs = attributes, len(attributes)
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0))
+
+    def _bind_context(self) -> None:
+        """A new thread has none until torch first calls the runtime in it, which a cached allocation does not."""
+        driver = self._driver
+        if not int(_checked(driver.cuCtxGetCurrent())):
+            device = _checked(driver.cuDeviceGet(torch.cuda.current_device()))
+            _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -100,6 +100,7 @@ def test_skips_are_never_passes(moecheck):
         (("report", ".", "--atol", 1), "atol and rtol go together"),
         (("compare", "main"), "needs a git repository"),
         (("faults", "--fault", "gremlin"), "there is no fault 'gremlin'"),
+        (("bench", "--slots", 0, "--rank", 16), "leaves no adapter"),
         (("bench", "--device", "cpu"), "bench needs a GPU"),
     ],
 )

@@ -132,6 +132,12 @@ def test_a_loss_in_one_case_is_not_diluted_and_one_on_few_tokens_is_not_dismisse
     assert compared([scaled(0, [1] * 5)], [scaled(0, [2] * 5)]).data["comparison"]["status"] == "not compared"
 
 
+def test_a_call_that_only_repeats_its_first_answer_gets_no_time(before, device):
+    answers = {}
+    idle = FunctionTarget(lambda p: answers.setdefault("first", Kernel(p)(p)))
+    assert timed(before[0], idle, device, contextlib.nullcontext).status == "fail"
+
+
 def test_a_call_that_goes_wrong_while_it_is_timed_fails_its_case(before, device):
     calls = itertools.count()
     tiring = FunctionTarget(lambda p: Kernel(p)(p) * (next(calls) < 3))

@@ -1,5 +1,6 @@
 """What the optimized layer promises an engine, beyond the right values."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -84,6 +85,29 @@ def test_limits_are_refused_with_their_cause(device):
         MoELayer(replace(p, gate=Projection(p.gate.dense(slice(None)))))
     with pytest.raises(InputError, match="was prepared for"):
         MoELayer(build(CASE, device))(p)
+
+
+def test_what_the_kernels_would_misread_is_refused(device):
+    plain = replace(CASE, weight_format="plain", shared_intermediate=64)
+    p = build(plain, device)
+    with pytest.raises(Unsupported, match="dtype of x"):
+        MoELayer(replace(p, down=replace(p.down, weight=p.down.weight.half())))
+    layer = MoELayer(p)
+    with pytest.raises(InputError, match="was prepared for"):
+        layer(build(replace(plain, shared_intermediate=32), device))
+    with pytest.raises(InputError, match="topk_weights must be on"):
+        layer(replace(p, topk_weights=p.topk_weights.to("meta")))
+    assert layer.intermediates(p.select(slice(0)))["hidden"].shape == (0, 2, 96)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["auto", "triton"])
+def test_a_new_thread_can_make_the_call(kernels):
+    p = build(CASE, "cuda")
+    layer = MoELayer(p, kernels=kernels)
+    first, _ = layer(p).cpu(), layer(p)
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(layer, p).result().cpu(), first)
 
 
 @pytest.mark.gpu

@@ -51,6 +51,8 @@ def bench(
         raise InputError("--grid and --alignment choose the adapters themselves")
     if alignment and (grid or model or target):
         raise InputError("--alignment goes with neither --grid, --model nor --target")
+    if slots == 0 and (rank is not None or one_adapter):
+        raise InputError("--slots 0 leaves no adapter for --rank or --one-adapter")
     sizes = options.integers(tokens, "--tokens")
     if min(sizes) < 1:
         raise InputError(f"--tokens must be at least 1 for a time to mean something; got {min(sizes)}")
@@ -88,7 +90,8 @@ def bench(
     for line in summary(cells):
         say(f"{next(iter(cells[0].entries))}, {line}")
     statuses = {entry.status for cell in cells for entry in cell.entries.values()}
-    raise typer.Exit(1 if statuses & {"fail", "crash"} else 0 if "pass" in statuses else 2)
+    was_timed = any(cell.own.microseconds for cell in cells)
+    raise typer.Exit(1 if statuses & {"fail", "crash"} else 0 if was_timed else 2)
 
 
 def _layer(model: str, tokens: tuple[int, ...], slots: int, rank: int | None, single: bool) -> Case:
@@ -114,7 +117,10 @@ def _layers(
     say(f"From routing results to summed output. The floor is for the measured {ceilings}.")
     for model, cases in layers.items():
         for case in cases:
-            yield from ((model, cell) for cell in measure(case, tokens, targets, gpu, ceilings))
+            try:
+                yield from ((model, cell) for cell in measure(case, tokens, targets, gpu, ceilings))
+            except torch.OutOfMemoryError:
+                raise InputError(f"the card has no room for {case}, with a copy for each target") from None
 
 
 def _show(cell: Cell, show_skips: bool) -> None:
@@ -122,15 +128,15 @@ def _show(cell: Cell, show_skips: bool) -> None:
     say(f"\n{case}" if cell.floor else f"\nT={case.tokens} E={case.experts} k={case.top_k} L={case.slots}", "bold")
     if cell.floor:
         say(f"  {'floor':<{width}} {cell.floor:9.1f}")
-    first = next(filter(None, (entry.microseconds for entry in cell.entries.values())), None)
+    first = cell.own.microseconds
     for name, entry in cell.entries.items():
-        if entry.microseconds and first:
+        if entry.microseconds:
             line = f"  {name:<{width}} {entry.microseconds:9.1f} ± {entry.spread:<6.1f}"
             line += f"{entry.microseconds / cell.floor:7.2f}× floor" if cell.floor else ""
-            line += f"{entry.microseconds / first:7.2f}× first"
+            line += f"{entry.microseconds / first:7.2f}× first" if first else ""
             line += "" if entry.workspace_bytes is None else f"{format_bytes(entry.workspace_bytes):>11}"
             say(f"{line}  {'CUDA graph' if entry.in_graph else 'eager'}")
-        elif show_skips or entry.status != "skip":
+        elif show_skips or entry is cell.own or entry.status != "skip":
             say(f"  {name:<{width}} {entry.status}: {entry.reason}")
 
 

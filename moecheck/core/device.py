@@ -23,3 +23,11 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)} ({device})"
     return "CPU (Triton kernels run in the interpreter; no GPU code is checked)"
+
+
+def is_healthy(device: torch.device) -> bool:
+    """An illegal access or a device assert leaves the CUDA context unusable."""
+    try:
+        return device.type != "cuda" or bool(torch.ones(1, device=device).item())
+    except RuntimeError:
+        return False

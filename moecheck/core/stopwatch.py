@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
+from moecheck.core.alignment import AlignProblem
+from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.graphs import capture, waits_for_device
+from moecheck.core.tensors import named_tensors
 
 FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
 
@@ -42,16 +45,33 @@ def time_call(call: Callable[[], object], repeats: int = 15) -> Timing:
 def time_layer(
     layer: Callable[[Any], Any], problem: Any, device: torch.device, graph: bool = True
 ) -> tuple[Timing, bool, Any]:
-    """Its time, whether that was in a CUDA graph, and the last output. A call that waits for the device gets none."""
-    outputs = [layer(problem)]
+    """Its time, whether that was in a CUDA graph, and an output. A call that waits for the device gets no graph.
+
+    Until the last call, which gives that output, an input of `problem` holds other values. So nothing that an
+    earlier call left behind can pass for the last one's work.
+    """
+    outputs = [None]
 
     def call() -> None:
         outputs[0] = layer(problem)
 
-    if device.type != "cuda":
-        return Timing.of(_on_the_host(call) for _ in range(15)), False, outputs[0]
-    in_graph = graph and not waits_for_device(call)
-    return time_call(capture(call).replay if in_graph else call), in_graph, outputs[0]
+    _toggle(problem)
+    call()
+    in_graph = device.type == "cuda" and graph and not waits_for_device(call)
+    timed = capture(call).replay if in_graph else call
+    timing = time_call(timed) if device.type == "cuda" else Timing.of(_on_the_host(timed) for _ in range(15))
+    _toggle(problem)
+    timed()
+    return timing, in_graph, outputs[0]
+
+
+def _toggle(problem: Any) -> None:
+    """Change the answer but not the work, in place. Done twice, it changes nothing."""
+    values = (tensor for _, tensor in named_tensors(problem) if tensor.dtype in TORCH_DTYPES.values())
+    if isinstance(problem, AlignProblem):
+        problem.topk_ids.copy_(problem.topk_ids.flip(0, 1))
+    elif (first := next(values, None)) is not None:
+        first.neg_()
 
 
 def _on_the_host(call: Callable[[], None]) -> float:

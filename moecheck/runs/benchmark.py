@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moecheck.core.case import Case
-from moecheck.core.errors import Unsupported
+from moecheck.core.device import is_healthy
+from moecheck.core.errors import InputError, Unsupported
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.stopwatch import time_layer
@@ -31,7 +33,11 @@ def measure(
     for count in sorted(tokens):
         p, sized = whole.select(slice(count)), replace(case, tokens=count)
         expectations: dict[Precision, Expectation] = {}
-        entries = {name: each.attempt(sized, p, expectations) for name, each in contenders.items()}
+        entries = {}
+        for name, contender in contenders.items():
+            entries[name] = contender.attempt(sized, p, expectations)
+            if not is_healthy(device):
+                raise InputError(f"{name} left the device unusable on {sized}. {entries[name].reason}")
         yield Cell(sized, ceilings.floor(p), entries)
 
 
@@ -50,18 +56,19 @@ class _Contender:
                 self._whole = self._whole.map(torch.clone)
                 self._layer = self._target.prepare(self._whole)
             given = replace(self._whole, **{name: getattr(p, name).clone() for name in _PER_CALL})
-            call, finish = _bound(self._layer, given)
+            x, call, finish = _bound(self._layer, given)
             workspace = self._workspace(call)
-            timing, in_graph, output = time_layer(lambda _: call(), given, p.x.device)
-            if precision not in expectations:
-                expectations[precision] = expect(p, precision)
-            verdict = expectations[precision].judge(finish(output), measure=False)
+            timing, in_graph, output = time_layer(lambda _: call(), x, p.x.device)
+            output = finish(output)
+            torch.cuda.synchronize()
         except Unsupported as error:
             return Entry("skip", str(error))
         except Exception as error:
             lack = out_of_memory(error)
             return Entry("oom", lack) if lack else Entry("crash", f"{type(error).__name__}: {error}")
-        if not verdict:
+        if precision not in expectations:
+            expectations[precision] = expect(p, precision)
+        if not (verdict := expectations[precision].judge(output, measure=False)):
             return Entry(verdict.status, verdict.reason)
         return Entry("pass", "", timing.median, timing.spread, workspace, in_graph)
 
@@ -82,8 +89,8 @@ def _requested(when: str) -> int:
     return int(torch.cuda.memory_stats()[f"requested_bytes.all.{when}"])
 
 
-def _bound(layer: Layer, p: Problem) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _bound(layer: Layer, p: Problem) -> tuple[Tensor, Callable[[], Any], Callable[[Any], Any]]:
     """A layer may keep off the clock what an engine would not do in each call, such as padding `x`."""
     if hasattr(layer, "bound"):
         return layer.bound(p)
-    return lambda: layer(p), lambda output: output
+    return p.x, lambda: layer(p), lambda output: output

@@ -27,6 +27,10 @@ class Cell:
     entries: dict[str, Entry]
 
     @property
+    def own(self) -> Entry:
+        return next(iter(self.entries.values()))
+
+    @property
     def speedup(self) -> float | None:
         """Over the fastest peer that passed."""
         own, *others = (each.microseconds for each in self.entries.values())

@@ -26,6 +26,9 @@ def refusal(p: Problem, slots: int) -> str | None:
         ),
         "16-bit activations": p.x.element_size() == 2,
         "weights that are all MXFP4 or all plain": {q.format for q in p.projections.values()} in ({"plain"}, {"mxfp4"}),
+        "plain weights in the dtype of x": all(
+            q.format != "plain" or q.weight.dtype == p.x.dtype for q in p.projections.values()
+        ),
         f"H and I that are multiples of {ROW_MULTIPLE}": not (p.hidden % ROW_MULTIPLE or p.intermediate % ROW_MULTIPLE),
         "adapters that are not fully sharded": p.tp_group is None,
         f"at most {MAX_BINS} local experts times one more than the slots": p.local_experts * (slots + 1) <= MAX_BINS,

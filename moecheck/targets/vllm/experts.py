@@ -1,9 +1,9 @@
 """Any of vLLM's modular experts classes as a target."""
 
+import contextlib
 import functools
 import sys
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from moecheck.targets.vllm.weights import WEIGHTS, Weights, is_interleaved
 
 MAX_EXPERTS = 992  # the alignment pads them to a multiple of 32, which must stay under 1,024
 _WORKSPACE = "v1.worker.workspace"
+_IN_USE: list[Any] = []  # the workspace manager that vLLM had, and those of the calls in progress
 _EVERYWHERE: dict[str, Mapping[str, Any]] = {
     "vLLM gives every rank an expert": {"empty_rank": True},
     "vLLM puts the router weight on the input only for top-1": {"weight_on_input": True, "top_k": {"min": 2}},
@@ -135,29 +136,39 @@ class _Layer:
             self._adapters.load(padded(p, *self._multiples))
 
     def __call__(self, p: Problem) -> Tensor:
-        call, finish = self.bound(p)
+        _, call, finish = self.bound(p)
         return finish(call())
 
     @library.translating()
-    def bound(self, p: Problem) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
-        """vLLM's own work, and the step from its result to ours. Padding is outside, and so off a benchmark's clock."""
+    def bound(self, p: Problem) -> tuple[Tensor, Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        """The padded `x`, vLLM's own work on it, and the step from its result to ours. A benchmark times the second."""
         x = grown(p.x, self._hidden)
         if self._adapters:
             self._adapters.before_call(p)
 
         @library.translating()
         def call() -> Tensor:
-            # Held by vLLM's global, it would outlive the layer, and be freed during another's call.
-            self._workspaces["_manager"] = weakref.proxy(self._workspace)
-            return self._kernel.apply(
-                *(x, self._w13, self._w2, p.topk_weights, p.topk_ids),
-                activation=self._activation,
-                global_num_experts=p.experts,
-                expert_map=p.expert_map,
-                apply_router_weight_on_input=p.weight_on_input,
-            )
+            with self._own_workspace():
+                return self._kernel.apply(
+                    *(x, self._w13, self._w2, p.topk_weights, p.topk_ids),
+                    activation=self._activation,
+                    global_num_experts=p.experts,
+                    expert_map=p.expert_map,
+                    apply_router_weight_on_input=p.weight_on_input,
+                )
 
-        return call, lambda output: unpadded(output, p)
+        return x, call, lambda output: unpadded(output, p)
+
+    @contextlib.contextmanager
+    def _own_workspace(self) -> Iterator[None]:
+        """Left in vLLM's global, it would outlive the layer. Ranks take turns inside, and leave in any order."""
+        _IN_USE.extend([self._workspace] if _IN_USE else [self._workspaces["_manager"], self._workspace])
+        self._workspaces["_manager"] = self._workspace
+        try:
+            yield
+        finally:
+            _IN_USE.remove(self._workspace)
+            self._workspaces["_manager"] = _IN_USE[-1] if len(_IN_USE) > 1 else _IN_USE.pop()
 
     def _moe_config(self, p: Problem) -> Any:
         return call_with_known(
