@@ -144,14 +144,15 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
 
     width = k * max(H, I, rank, WITNESSES) + shared
     witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
-    activating = (7 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
+    activating = (9 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
     projecting = max(
-        (4 + case.gated + 3 * case.fp8_activations) * I + 4 * H + rank,
-        (2 + case.gated) * I + H + (8 if sharded else 3) * rank,
+        (4 + case.gated + 3 * case.fp8_activations) * I + 5 * H + rank,
+        (2 + case.gated) * I + H + (8 if sharded else 5 if case.dtype == "float32" else 4) * rank,
     )
     in_experts = pairs * (max(activating, projecting) + H * case.weight_on_input)
     in_shared = pairs * ((2 + case.gated) * I + 2 * H) + k * H + 10 * shared + 5 * H * bool(shared)
-    per_token = max(in_experts, in_shared, (k + (6 if k > 1 or shared else 3)) * H + WITNESSES)
+    in_limits = 2 * H + 5 * WITNESSES  # each token has a Gram matrix, and its powers
+    per_token = max(in_experts, in_shared, (k + (6 if k > 1 or shared else 3)) * H + WITNESSES, in_limits)
     groups = 6 * WITNESSES**2 * min(_local_experts(case), witnessed * k)
     item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
     witnesses = item * (WITNESSES * witnessed * per_token + groups)
