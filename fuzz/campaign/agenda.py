@@ -18,6 +18,7 @@ from moecheck.fuzz.sizes import PROCESS_BYTES
 
 # Idle workers may be charged up to this share of --memory. An unsteered case fits the rest, however many there are.
 MOST_FOR_PROCESSES = 3 / 4
+_MOST_FOR_ESTIMATES = 3 / 4  # of what they leave. A peak can be a third above its estimate
 _MOST_MARGIN = 4
 
 
@@ -37,7 +38,8 @@ class Agenda:
         self.limit = self.budget = parse_bytes(settings.memory) if settings.memory else info["memory"]
         self.process_bytes = workers * (1 + settings.distributed) * PROCESS_BYTES[device_type]
         if settings.memory:
-            self.limit -= min(self.process_bytes, int(MOST_FOR_PROCESSES * self.budget))
+            room = _MOST_FOR_ESTIMATES * (self.budget - self.process_bytes)
+            self.limit = int(max(room, (1 - MOST_FOR_PROCESSES) * self.budget))
         self.margin = 1.0
         if settings.steer:
             self._space = Space(self.supports, settings.pins, self.limit, (device_type,), settings.distributed)
