@@ -26,6 +26,7 @@ from moecheck.oracle.profile import profile
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import Scores, worst
 from moecheck.oracle.verdict import Verdict, name_indices
+from moecheck.oracle.witnesses import added_outputs, witness_outputs
 
 
 def judge(p: Problem, output: Tensor, precision: Precision | None = None) -> Verdict:
@@ -66,15 +67,6 @@ def expect_piece(p: Piece, truth: Tensor, precision: Precision) -> "Expectation"
     return Expectation(p, contract, truth, sigma)
 
 
-def expect_sum(whole: Problem, parts: Sequence["Expectation"]) -> "Expectation":
-    """For the ranks' outputs added up in the dtype of `x`. The truth is the whole layer's, not the sum of theirs."""
-    contract = replace(parts[0].contract, shrink_parts=1)
-    variance = budget.summing(contract, "output", torch.stack([part.truth for part in parts], 1))
-    for part in parts:
-        variance += part.sigma.square()
-    return Expectation(whole, contract, reference.layer(whole), variance.sqrt(), tuple(parts))
-
-
 @dataclass(frozen=True, eq=False)
 class Expectation:
     """Witnesses cost 64 layers. So on a large problem they examine a sample of the tokens, and then every other
@@ -86,11 +78,12 @@ class Expectation:
     sigma: Tensor  # [T, H]: the budget alone
     parts: tuple["Expectation", ...] = ()  # of the ranks, if this is their sum
     numbers: Sequence[int] | None = None  # of the tokens, if they were taken from a larger problem
+    witnesses: Tensor | None = None  # their outputs on every token, if those are at hand. The panel uses them up
 
     @functools.cached_property
     def sample(self) -> Tensor:
         """All tokens if they fit; else the first few, which hold each slot in generated cases, and an even spread."""
-        T, room, device = self.problem.tokens, self._room, self.truth.device
+        T, room, device = self.problem.tokens, witnessed_at_once(self.problem), self.truth.device
         if room >= T:
             return torch.arange(T, device=device)
         spread = torch.linspace(T - 1, room // 2, room - room // 2, dtype=torch.float64, device=device).long()
@@ -98,7 +91,7 @@ class Expectation:
 
     @functools.cached_property
     def panel(self) -> Panel:
-        return self._convene(self.sample)
+        return self._convene(self.sample, self.witnesses)
 
     @torch.inference_mode()
     def judge(self, output: Any, diagnose: bool = True, measure: bool = True) -> Verdict:
@@ -118,7 +111,7 @@ class Expectation:
         suspected = ratios > 1
         suspected[self.sample] = False
         scores: list[Scores] = []
-        for tokens in (self.sample, *torch.where(suspected)[0].split(self._room)):
+        for tokens in (self.sample, *torch.where(suspected)[0].split(witnessed_at_once(self.problem))):
             if not len(tokens) or (scores and worst(scores)[0] > 1):
                 break
             panel = self._convene(tokens) if scores else self.panel
@@ -204,14 +197,16 @@ class Expectation:
         means /= torch.bincount(slots + 1, minlength=p.slots + 1)
         return tuple(each if math.isfinite(each) else None for each in means[1:].sqrt().tolist())
 
-    @property
-    def _room(self) -> int:
-        return max(4, _tokens_within(self.problem, WITNESS_ELEMENTS, WITNESSES))
-
-    def _convene(self, tokens: Tensor) -> Panel:
+    def _convene(self, tokens: Tensor, drawn: Tensor | None = None) -> Panel:
         p = self.problem
-        parts = [(part.problem.select(tokens), part.contract) for part in self.parts]
-        return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens, parts)
+        for part in self.parts if drawn is None else ():
+            drawn = added_outputs(drawn, witness_outputs(part.problem.select(tokens), part.contract), part.contract)
+        return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens, drawn)
+
+
+def witnessed_at_once(p: Subject) -> int:
+    """The most tokens that one panel examines."""
+    return max(4, _tokens_within(p, WITNESS_ELEMENTS, WITNESSES))
 
 
 def _tokens_within(p: Subject, elements: dict[str, int], copies: int) -> int:

@@ -1,6 +1,5 @@
 """A panel: the limits of every test for one set of tokens, learned from witnesses before any output is seen."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,11 +42,15 @@ class Panel:
         budget: Tensor,
         contract: Contract,
         all_tokens: int,
-        parts: Sequence[tuple[Subject, Contract]] = (),
+        witnesses: Tensor | None = None,
     ) -> "Panel":
-        """`p` may be some of `all_tokens` tokens, which share the false-alarm rate, and may be a sum of `parts`."""
+        """`p` may be some of `all_tokens` tokens, which share the false-alarm rate.
+
+        `witnesses` are their outputs, if those are at hand. They are overwritten.
+        """
         pairs = Pairs.of(p)
-        witnesses = witness_outputs(parts or [(p, contract)])
+        if witnesses is None:
+            witnesses = witness_outputs(p, contract)
         z = witnesses.sub_(truth[:, None].to(witnesses.dtype)).div_(budget[:, None].to(witnesses.dtype))
         widening = z.square().mean(1).sqrt().clamp(min=1)
         usable = (widening.isfinite() & budget.isfinite()).all(1)

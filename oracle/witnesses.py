@@ -6,7 +6,6 @@ one loud channel can carry a row. `round(v·c)/c` keeps all that, while `c` make
 
 import functools
 import zlib
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -24,15 +23,17 @@ from moecheck.oracle.rounding import FUNCTION_ERROR, U32, Contract, fp8_input_sc
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 
 
-def witness_outputs(parts: Sequence[tuple[Subject, Contract]]) -> Tensor:
-    """[T, WITNESSES, H]: outputs of as many correct kernels. Several parts are added up, as ranks add theirs."""
-    total = None
-    for p, contract in parts:
-        how = _Rounding(contract, p.x.device)
-        output = summed(expert_terms(p, Pairs.of(p), how), how)
-        total = output if total is None else how.round("output", total + output, "down")
-    assert total is not None
-    return total
+def witness_outputs(p: Subject, contract: Contract) -> Tensor:
+    """[T, WITNESSES, H]: outputs of as many correct kernels."""
+    how = _Rounding(contract, p.x.device)
+    return summed(expert_terms(p, Pairs.of(p), how), how)
+
+
+def added_outputs(total: Tensor | None, outputs: Tensor, contract: Contract) -> Tensor:
+    """A new tensor with the witnesses' outputs on one more rank added, as ranks add theirs."""
+    if total is None:
+        return outputs.clone()
+    return _Rounding(contract, outputs.device).round("output", total + outputs, "down")
 
 
 def routing_weight_errors(p: Subject, contract: Contract) -> tuple[Tensor, Tensor]:
@@ -60,20 +61,28 @@ class _Rounding(Arithmetic):
         nearest = value.to(to).to(self.dtype)
         if grid == "activation.constant":
             return nearest
-        rounded = self._round(to, value, phase)
-        if grid in ("activation.share", "activation.erf"):
-            top = torch.where(value > 1, 2, value.sign())
-            step = top * (torch.finfo(to).eps / 2 * (1 + phase / 8))
-            rounded = torch.where(value.abs() > 0.5, top - ((top - value) / step).round_() * step, rounded)
-        return torch.where(nearest == value, value, rounded)
+        inexact = nearest.ne_(value)
+        rounded = self._round(to, value, phase, inexact)
+        if grid not in ("activation.share", "activation.erf"):
+            return rounded
+        top = value.ceil().clamp_(1, 2).copysign_(value)
+        step = top * (torch.finfo(to).eps / 2 * (1 + phase / 8))
+        from_top = top - ((top - value) / step).round_().mul_(step)
+        return rounded.lerp_(from_top, value.abs().gt_(0.5).mul_(inexact))
 
-    def _round(self, to: torch.dtype, value: Tensor, phase: Tensor) -> Tensor:
+    def _round(self, to: torch.dtype, value: Tensor, phase: Tensor, shifted: Tensor | None = None) -> Tensor:
+        """Where `shifted` is 0, onto the true grid.
+
+        Choices are made by multiplying with 0 or 1, which is exact, and on a CPU five times as fast as `where`.
+        """
         if to == self.dtype:
             return value
         # Within 1/16 a value keeps its step size. A subnormal is only a few steps large, so it needs more.
         c = 1 + phase / 16
         if to == torch.float16:
-            c = torch.where(value.abs() < torch.finfo(to).tiny, 1 - phase / 2, c)
+            c = (value.abs().ge_(torch.finfo(to).tiny) * c).clamp_(min=1 - phase / 2)
+        if shifted is not None:
+            c = (shifted * c.sub_(1)).add_(1)
         scaled = value * c
         return scaled.copy_(scaled.to(to)).div_(c)
 
@@ -153,7 +162,9 @@ class _Rounding(Arithmetic):
         table, size = _noise_table(self.dtype, self.device), int(np.prod(shape))
         start = zlib.crc32(name.encode()) % _NOISE_TABLE
         if start + size > len(table):
-            table = table[:_NOISE_TABLE].repeat((start + size) // _NOISE_TABLE + 1)
+            periods, rest = divmod(size, _NOISE_TABLE)
+            period = table[start : start + _NOISE_TABLE]
+            return torch.cat([*[period] * periods, period[:rest]]).view(shape)
         return table[start : start + size].view(shape)
 
 

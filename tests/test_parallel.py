@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import Case, Split, Supports, build, expect, optimized, reference
+from moecheck import Case, Precision, Split, Supports, build, expect, optimized, reference
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.parallel.parts import owed_by
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.trial import run_case
-from moecheck.oracle.layer import expect_sum
+from moecheck.oracle.ranks import Ranks, expect_sum
 
 CASE = Case(7, 64, 64, 5, 2, bias=True, ranks=(8, 3), shared_intermediate=64, negative_ids=True)
 
@@ -29,6 +29,20 @@ def test_a_sum_that_loses_a_rank_fails():
     outputs = [part.truth.bfloat16() for part in parts]
     assert expect_sum(whole, parts).judge(sum(outputs)).status == "pass"
     assert expect_sum(whole, parts).judge(sum(outputs[:3])).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_witnesses_kept_from_the_parts_give_the_sum_the_same_verdict(dtype):
+    whole, split = build(replace(CASE, dtype=dtype)), Split(2, 2)
+    parts = [expect(owed_by(whole, split, rank)) for rank in range(split.world)]
+    outputs = [part.truth.to(whole.x.dtype) for part in parts]
+    ranks = Ranks(whole, Precision())
+    for part, output in zip(parts, outputs, strict=True):
+        assert ranks.judge_part(part.problem, output) == part.judge(output, measure=False)
+    kept, afresh = ranks.expect_sum(), expect_sum(whole, parts)
+    assert kept.witnesses is not None
+    for total in (sum(outputs), sum(outputs[1:])):
+        assert kept.judge(total) == afresh.judge(total) == ranks.expect_sum().judge(total)
 
 
 def test_the_wrong_rank_is_named(device, budget):

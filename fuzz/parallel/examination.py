@@ -13,7 +13,7 @@ from moecheck.fuzz.digest import digest
 from moecheck.fuzz.parallel.in_turn import run_in_turn
 from moecheck.fuzz.parallel.parts import describe_rank, owed_by
 from moecheck.fuzz.parallel.processes import RankProcesses
-from moecheck.oracle.layer import expect, expect_sum
+from moecheck.oracle.ranks import Ranks
 from moecheck.oracle.verdict import Verdict
 
 
@@ -33,16 +33,13 @@ class SplitExamination:
         else:
             outputs, total = self._processes.run(self._case, whole.x.device, self._clock)
 
-        parts, verdicts = [], []
+        ranks, verdicts = Ranks(whole, target.precision, split.tp if split.sharded_adapters else 1), []
         for rank, output in enumerate(outputs):
-            part = expect(owed_by(whole, split, rank), target.precision, split.tp if split.sharded_adapters else 1)
-            parts.append(replace(part))  # without the witnesses that judging leaves in it
-            verdicts.append(part.judge(output, measure=False))
+            verdicts.append(ranks.judge_part(owed_by(whole, split, rank), output))
             if verdicts[-1].status == "fail":
                 where = describe_rank(whole.experts, split, rank)
                 return replace(verdicts[-1], reason=f"{where}: {verdicts[-1].reason}")
-        del part
-        verdict = expect_sum(whole, parts).judge(total)
+        verdict = ranks.expect_sum().judge(total)
         if verdict.status == "fail":
             return replace(verdict, reason=f"Each rank's part passes, but not their sum. {verdict.reason}")
         nearest = max([verdict, *verdicts], key=lambda each: (not each, each.budget_used or 0))
