@@ -27,14 +27,19 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-@functools.cache
-def _band(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((_BAND,), _poison_byte(dtype), dtype=torch.uint8, device=device)
-
-
-def _same_bytes(a: Tensor, b: Tensor) -> bool:
+def _comparable(data: Tensor) -> Any:
     """On the host torch compares one byte at a time, and numpy many."""
-    return bool(np.array_equal(a.numpy(), b.numpy())) if a.is_cpu else torch.equal(a, b)
+    return data.numpy() if data.is_cpu else data
+
+
+@functools.cache
+def _band(dtype: torch.dtype, device: torch.device) -> Any:
+    return _comparable(torch.full((_BAND,), _poison_byte(dtype), dtype=torch.uint8, device=device))
+
+
+def _same_bytes(a: Any, b: Any) -> bool:
+    same = torch.equal if isinstance(a, Tensor) else np.array_equal
+    return len(a) == len(b) and all(same(a[at : at + _PIECE], b[at : at + _PIECE]) for at in range(0, len(a), _PIECE))
 
 
 class PoisonedAllocations(TorchFunctionMode):
@@ -78,11 +83,10 @@ class Guarded(Generic[_Problem]):
     def damage(self) -> tuple[str, str] | None:
         """The cause and a sentence, if the target wrote where it must not."""
         for original, copy, buffer in self._copies:
-            name, buffer = self._names[id(original)], buffer.to(original.device)
+            name, found = self._names[id(original)], _comparable(buffer.to(original.device))
             poison = _band(original.dtype, original.device)
-            if not (_same_bytes(buffer[:_BAND], poison) and _same_bytes(buffer[-_BAND:], poison)):
+            if not (_same_bytes(found[:_BAND], poison) and _same_bytes(found[-_BAND:], poison)):
                 return "out of bounds", f"The target wrote just outside its input {name}."
-            pieces = (each.split(_PIECE) for each in (buffer[_BAND:-_BAND], _bytes_of(original)))
-            if copy.shape != original.shape or not all(map(_same_bytes, *pieces)):
+            if copy.shape != original.shape or not _same_bytes(found[_BAND:-_BAND], _comparable(_bytes_of(original))):
                 return "input changed", f"The target changed its input {name}."
         return None

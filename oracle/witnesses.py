@@ -5,6 +5,7 @@ one loud channel can carry a row. `round(v·c)/c` keeps all that, while `c` make
 """
 
 import functools
+import math
 import zlib
 
 import numpy as np
@@ -102,8 +103,8 @@ class _Rounding(Arithmetic):
         drift = self.contract.drift(terms, base="." not in name) * self._normal(f"{name}.drift", self.copies, 1)
         noise = self._normal(name, len(total), self.copies, total.shape[2])
         if self.contract.dtype == torch.float32:  # equal rows of a weight give equal sums, with equal errors
-            alike = (squares >= (1 - 1e-9) * squares.amax(2, keepdim=True)) | (squares == 0)
-            noise = torch.where(alike.all(2, keepdim=True), noise[:, :, :1], noise)
+            alike = ((squares >= (1 - 1e-9) * squares.amax(2, keepdim=True)) | (squares == 0)).all(2, keepdim=True)
+            noise = torch.where(alike, noise[:, :, :1], noise) if alike.any() else noise
         return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
 
     def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
@@ -159,7 +160,7 @@ class _Rounding(Arithmetic):
         return torch.where(first, weight, 1), torch.where(first, 1, weight)
 
     def _normal(self, name: str, *shape: int) -> Tensor:
-        table, size = _noise_table(self.dtype, self.device), int(np.prod(shape))
+        table, size = _noise_table(self.dtype, self.device), math.prod(shape)
         start = zlib.crc32(name.encode()) % _NOISE_TABLE
         if start + size > len(table):
             periods, rest = divmod(size, _NOISE_TABLE)

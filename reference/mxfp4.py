@@ -28,4 +28,4 @@ def dequantize(packed: Tensor, scales: Tensor) -> Tensor:
     """uint8 [..., n/2], low nibble first, and uint8 [..., n/32] to float64 [..., n]."""
     elements, powers = _tables(packed.device)
     blocks = elements.index_select(0, packed.flatten().int()).reshape(*scales.shape, 32)
-    return (blocks * powers[scales.int()][..., None]).flatten(-2)
+    return (blocks * powers.take(scales.long())[..., None]).flatten(-2)

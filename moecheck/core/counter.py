@@ -35,12 +35,21 @@ class Stream:
 
     def bell(self, *axes: Axis, std: float, dtype: torch.dtype) -> Tensor:
         """Values of mean 0 with a triangular density: the difference of a word's two halves."""
-        step = std * math.sqrt(6) / 2**16
-        step = torch.tensor(step, dtype=torch.float32).item()
-        return self.fill(axes, dtype, lambda words: ((words >> 16) - (words & 0xFFFF)).float() * step)
+        step = float(np.float32(std * math.sqrt(6) / 2**16))
+
+        def convert(words: Any) -> Tensor:
+            if isinstance(words, Tensor):
+                return ((words >> 16) - (words & 0xFFFF)).float() * step
+            difference = ((words >> 16) - (words & 0xFFFF)).view(np.int32)
+            return torch.from_numpy(difference.astype(np.float32) * np.float32(step))
+
+        return self._fill(axes, dtype, convert)
 
     def fill(self, axes: Sequence[Axis], dtype: torch.dtype, convert: Callable[[Tensor], Tensor]) -> Tensor:
         """`convert` of the word at each index of the grid that `axes` span."""
+        return self._fill(axes, dtype, lambda words: convert(words if isinstance(words, Tensor) else _widened(words)))
+
+    def _fill(self, axes: Sequence[Axis], dtype: torch.dtype, convert: Callable[[Any], Tensor]) -> Tensor:
         keys = [self._axis_keys(position, axis) for position, axis in enumerate(axes)]
         # The host mixes in 32 bits, with numpy's cheaper steps. A device has the same in int64.
         on_host = self.device.type == "cpu"
@@ -51,8 +60,7 @@ class Stream:
         out = torch.empty(len(rows), len(last), dtype=dtype, device=self.device)
         step = max(1, GENERATOR_ELEMENTS.get(self.device.type, 2**20) // max(1, out.shape[1]))
         for start in range(0, len(rows), step):
-            words = _mix(rows[start : start + step, None] ^ last)
-            out[start : start + step] = convert(_widened(words) if on_host else words)
+            out[start : start + step] = convert(_mix(rows[start : start + step, None] ^ last))
         return out.view([len(key) for key in keys])
 
     def _axis_keys(self, position: int, axis: Axis) -> np.ndarray:
