@@ -9,6 +9,8 @@ _MOST_REASONS = 40
 
 def reason_in_general(reason: str) -> str:
     """Why a case was not judged, without what is peculiar to that case."""
+    if limit := reason.partition("; the memory budget is ")[2]:
+        return f"needs more than the memory budget of {limit}"
     return reason.partition(" on tokens ")[0].partition(" of values: ")[0]
 
 

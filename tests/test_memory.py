@@ -9,6 +9,7 @@ import torch
 from moecheck import PRESETS, InputError, optimized
 from moecheck.core.host import free_host_bytes, parse_bytes
 from moecheck.core.memory import MemoryBudget, TooLarge
+from moecheck.fuzz.tally import reason_in_general
 from moecheck.fuzz.trial import run_case
 
 
@@ -46,6 +47,7 @@ def test_what_can_never_fit_is_skipped_with_its_bytes(small):
     result = run_case(PRESETS["kimi-k2"].case(1), optimized.TARGET, torch.device("cpu"), small)
     assert (result.status, result.declined) == ("skip", False)
     assert "GiB; the memory budget is 100 B" in result.reason
+    assert reason_in_general(result.reason) == "needs more than the memory budget of 100 B"
 
 
 def test_sizes_are_parsed():
