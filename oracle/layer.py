@@ -199,8 +199,9 @@ class Expectation:
 
     def _convene(self, tokens: Tensor, drawn: Tensor | None = None) -> Panel:
         p = self.problem
-        for part in self.parts if drawn is None else ():
-            drawn = added_outputs(drawn, witness_outputs(part.problem.select(tokens), part.contract), part.contract)
+        if drawn is None:
+            for part in self.parts:
+                drawn = added_outputs(drawn, witness_outputs(part.problem.select(tokens), part.contract), part.contract)
         return Panel.convene(p.select(tokens), self.truth[tokens], self.sigma[tokens], self.contract, p.tokens, drawn)
 
 

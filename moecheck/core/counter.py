@@ -38,10 +38,10 @@ class Stream:
         step = float(np.float32(std * math.sqrt(6) / 2**16))
 
         def convert(words: Any) -> Tensor:
-            if isinstance(words, Tensor):
-                return ((words >> 16) - (words & 0xFFFF)).float() * step
-            difference = ((words >> 16) - (words & 0xFFFF)).view(np.int32)
-            return torch.from_numpy(difference.astype(np.float32) * np.float32(step))
+            difference = (words >> 16) - (words & 0xFFFF)
+            if isinstance(difference, Tensor):
+                return difference.float() * step
+            return torch.from_numpy(difference.view(np.int32).astype(np.float32) * np.float32(step))
 
         return self._fill(axes, dtype, convert)
 
