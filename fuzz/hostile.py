@@ -15,6 +15,7 @@ _Problem = TypeVar("_Problem")
 
 _BAND = 2**14  # bytes; a multiple of any alignment that a kernel asks for
 _PIECE = 2**24  # bytes compared at a time, since a GPU keeps a flag for each
+_SMALL = 2**18  # bytes; a second copy of all such buffers is within the memory estimate's fixed part
 _FRESH = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
 
 
@@ -55,11 +56,14 @@ class PoisonedAllocations(TorchFunctionMode):
 
 
 def banded(tensor: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
-    """A copy of `tensor` with a band of poison on each side of its storage, and the bytes of all three."""
+    """A copy of `tensor` with a band of poison on each side of its storage, and the bytes of all three.
+
+    On a GPU it is complete in the order of the current stream.
+    """
     content = _bytes_of(tensor)
     buffer = content.new_full((len(content) + 2 * _BAND,), _poison_byte(tensor.dtype))
     buffer[_BAND:-_BAND] = content
-    buffer = buffer.to(device or tensor.device)
+    buffer = buffer.to(device or tensor.device, non_blocking=tensor.is_cpu)
     # The copy's storage is the middle alone, so the interpreter's bounds check sees the bands as outside.
     inner = buffer.untyped_storage()[_BAND : _BAND + len(content)]
     empty = buffer.new_empty(0, dtype=tensor.dtype)
@@ -74,6 +78,8 @@ class Guarded(Generic[_Problem]):
         self._copies: list[tuple[Tensor, Tensor, Tensor]] = []
         self._names = {id(tensor): name for name, tensor in named_tensors(original)}
         self.problem = map_tensors(original, self._guard)
+        if device.type == "cuda":  # the target may read them on any stream
+            torch.cuda.synchronize(device)
 
     def _guard(self, tensor: Tensor) -> Tensor:
         self.home = tensor.device
@@ -82,11 +88,23 @@ class Guarded(Generic[_Problem]):
 
     def damage(self) -> tuple[str, str] | None:
         """The cause and a sentence, if the target wrote where it must not."""
-        for original, copy, buffer in self._copies:
-            name, found = self._names[id(original)], _comparable(buffer.to(original.device))
+        fetched = self._fetch_small()
+        for at, (original, copy, buffer) in enumerate(self._copies):
+            name, found = self._names[id(original)], _comparable(fetched.get(at, buffer).to(original.device))
             poison = _band(original.dtype, original.device)
             if not (_same_bytes(found[:_BAND], poison) and _same_bytes(found[-_BAND:], poison)):
                 return "out of bounds", f"The target wrote just outside its input {name}."
             if copy.shape != original.shape or not _same_bytes(found[_BAND:-_BAND], _comparable(_bytes_of(original))):
                 return "input changed", f"The target changed its input {name}."
         return None
+
+    def _fetch_small(self) -> dict[int, Tensor]:
+        """Small buffers go back to the host together, since each transfer waits for this process's turn on the card."""
+        small = {
+            at: buffer
+            for at, (original, _, buffer) in enumerate(self._copies)
+            if original.is_cpu and buffer.is_cuda and len(buffer) <= _SMALL
+        }
+        if not small:
+            return {}
+        return dict(zip(small, torch.cat([*small.values()]).cpu().split([*map(len, small.values())]), strict=True))

@@ -10,8 +10,10 @@ import triton.language as tl
 
 from moecheck import Case, Supports, Unsupported, Verdict, reference
 from moecheck.core import chunks
+from moecheck.core.generate import generate
 from moecheck.core.target import FunctionTarget, PreparedTarget
-from moecheck.fuzz.hostile import PoisonedAllocations
+from moecheck.core.tensors import named_tensors
+from moecheck.fuzz.hostile import Guarded, PoisonedAllocations
 from moecheck.fuzz.trial import run_case, try_case
 from moecheck.oracle.sampled import sampled_tokens
 
@@ -53,6 +55,15 @@ def test_a_changed_input_is_named(device, budget):
         return out
 
     assert "changed its input up.lora_b" in run_case(CASE, FunctionTarget(scribbles), device, budget).reason
+
+
+def test_each_input_is_watched_whether_small_or_large(device):
+    original = generate(Case(5, 256, 256, 4, 2, ranks=(4,), bias=True))
+    for name, _ in named_tensors(original):
+        guarded = Guarded(original, device)
+        assert guarded.damage() is None
+        dict(named_tensors(guarded.problem))[name].view(torch.uint8).flatten()[-1] ^= 1
+        assert guarded.damage() == ("input changed", f"The target changed its input {name}.")
 
 
 @pytest.mark.parametrize("shift", [-1, 240])
