@@ -22,6 +22,8 @@ class Finding:
     runs: int = 1  # of the smallest case, of which `failed` did
     failed: int = 1
     investigated: bool = False  # not if the campaign was stopped first
+    condition: str = ""  # what sets its cases apart from passing ones, such as "fails only with adapters"
+    members: tuple[str, ...] = ()  # the ids of the first of its cases
 
     @property
     def flaky(self) -> bool:

@@ -95,6 +95,8 @@ class Record:
             "failed": finding.failed,
             "flaky": finding.flaky,
             "investigated": finding.investigated,
+            "condition": finding.condition,
+            "members": finding.members,
             "pytest": regression_test(finding, target),
         }
         write_json(path, {"version": FORMAT_VERSION, **_without_profile(finding.result), "target": target, **facts})
@@ -186,7 +188,10 @@ def read_saved_failures(folder: Path) -> Iterator[tuple[Path, Finding]]:
                 raise InputError("failed must be a count from 1 to runs")
             original = Case.from_dict(data.get("shrunk_from", data["case"]))
             cases = data["cases"] if type(data.get("cases")) is int else 1
-            yield path, Finding(result, original, cases, runs, failed, bool(data.get("investigated")))
+            if not isinstance(members := data.get("members", []), list):
+                raise InputError("members must be a list of case ids")
+            finding = Finding(result, original, cases, runs, failed, bool(data.get("investigated")))
+            yield path, replace(finding, condition=str(data.get("condition", "")), members=tuple(map(str, members)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 

@@ -66,6 +66,7 @@ class _Server:
             device_type=self.device.type,
             memory=self.budget.limit,
             supports=asdict(self.target.supports),
+            precision=self.target.precision.to_dict(),
             target_notes=list(getattr(self.target, "notes", ())),
             versions=versions(),
             code=self.code.hashes(),

@@ -1,7 +1,8 @@
 """A precision contract: where a target rounds. The oracle allows those roundings and no others."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from moecheck.core.case import DTYPES
 from moecheck.core.errors import InputError
@@ -45,3 +46,56 @@ class Precision:
         if self.fp8_span < 1:
             raise InputError(f"fp8_span must be at least 1; got {self.fp8_span}")
         object.__setattr__(self, "rounds", frozenset(self.rounds))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"rounds": sorted(self.rounds)}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Precision":
+        try:
+            return cls(**data)
+        except TypeError as error:
+            raise InputError(f"the precision contract is malformed: {error}") from None
+
+    def looser_than(self, other: "Precision") -> list[str]:
+        """Each way in which this contract allows an error that `other` does not."""
+        ways = []
+        if places := _in_order(set(self.rounds) - set(other.rounds)):
+            ways.append(f"rounds at {', '.join(places)} too")
+        # Without `intermediates` the places round to the dtype of x, which may be any of the three.
+        if self.intermediates != other.intermediates and self.intermediates != "float32":
+            if other.intermediates != "bfloat16":
+                ways.append(f"intermediates in {self.intermediates or 'the dtype of x'}")
+        if self.tf32 and not other.tf32:
+            ways.append("TF32 matmuls")
+        if self.fp8_span > other.fp8_span:
+            ways.append(f"FP8 sums of {self.fp8_span} products")
+        return ways
+
+    def __str__(self) -> str:
+        default = Precision()
+        if self == default:
+            return "the default: it may round at every usual place"
+        added = _in_order(set(self.rounds) - set(USUAL_PLACES))
+        omitted = _in_order(set(USUAL_PLACES) - set(self.rounds))
+        if not self.rounds:
+            parts = ["rounds only its output"]
+        elif len(omitted) + len(added) < len(self.rounds):
+            parts = ["rounds at every usual place"]
+            if omitted:
+                parts[0] += f" but {', '.join(omitted)}"
+            if added:
+                parts[0] += f", and at {', '.join(added)}"
+        else:
+            parts = [f"rounds at {', '.join(_in_order(self.rounds))}"]
+        if self.intermediates:
+            parts.append(f"intermediates in {self.intermediates}")
+        if self.tf32:
+            parts.append("TF32 matmuls")
+        if self.fp8_span != default.fp8_span:
+            parts.append(f"FP8 sums of {self.fp8_span} products")
+        return "; ".join(parts)
+
+
+def _in_order(places: Collection[str]) -> list[str]:
+    return [place for place in USUAL_PLACES | UNUSUAL_PLACES if place in places]
