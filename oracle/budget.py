@@ -8,7 +8,7 @@ from moecheck.core.activation import Activation
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.pairs import Pairs, adapter
 from moecheck.oracle.pieces import Piece, Subject
-from moecheck.oracle.rounding import FUNCTION_ERROR, Contract, fp8_variance
+from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, Contract, fp8_variance
 
 # The sigmoid or erf, its product with the gate, and gpt-oss's `up + 1`.
 _STEPS_IN_ACTIVATION = 3
@@ -142,7 +142,12 @@ def _adapter_term(v: Tensor, a: Tensor, b: Tensor, contract: Contract, parts: in
 
 
 def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor, base: bool = False) -> Tensor:
-    return torch.add(total.square() * contract.drift(terms, base) ** 2, squares, alpha=contract.scatter(terms))
+    variance = torch.add(total.square() * contract.drift(terms, base) ** 2, squares, alpha=contract.scatter(terms))
+    if contract.slices(terms) == 1:
+        return variance
+    # The size of a partial sum is itself a matter of chance. One rounding more covers the longer tail that this gives.
+    variance.add_(contract.split_variance(total, squares), alpha=contract.split_roundings(terms) + 1)
+    return variance.masked_fill_(squares > (torch.finfo(contract.format_at("split_k")).max / 6) ** 2, torch.inf)
 
 
 def _activate(
@@ -162,5 +167,24 @@ def _activate(
     if activation.curve == "gelu":  # 1 + erf cancels for a negative gate, which leaves erf's absolute error
         half2 = (gate * up / 2).square()
         variance += half2 * (FUNCTION_ERROR**2 + contract.variance("activation", torch.erf(gate / 2**0.5).square()))
+    elif activation.curve != "relu2":
+        variance += _tanh_sigmoid(activation, gate, up, contract)
     variance += (FUNCTION_ERROR * hidden).square()
     return hidden, variance.masked_fill_(~(gate_variance + up_variance).isfinite(), torch.inf)
+
+
+def _tanh_sigmoid(f: Activation, gate: Tensor, up: Tensor, contract: Contract) -> Tensor | float:
+    """(1 + tanh)/2 cancels for a negative gate as 1 + erf does, which leaves the absolute error of the tanh."""
+    if not contract.declares("tanh_sigmoid") and not contract.declares("approximate_tanh"):
+        return 0.0
+    argument = gate
+    if f.curve == "swiglu_oai":
+        gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit) + 1
+        argument = f.alpha * gate
+    tanh2 = torch.tanh(argument / 2).square()
+    variance = FUNCTION_ERROR**2 * tanh2
+    if contract.declares("tanh_sigmoid"):
+        variance += contract.variance("tanh_sigmoid", tanh2)
+    if contract.declares("approximate_tanh"):
+        variance += APPROXIMATE_TANH_ERROR**2 / 3 * tanh2
+    return (variance * (gate * up / 2).square()).masked_fill_(tanh2.float() == 1, 0)

@@ -51,6 +51,9 @@ class Arithmetic:
         """The result of a transcendental function."""
         return value
 
+    def sigmoid(self, argument: Tensor) -> Tensor:
+        return torch.sigmoid(argument)
+
     def activated(self, f: Activation, gate: Tensor, up: Tensor, hidden: Tensor) -> Tensor:
         """The activation's result, given with its inputs."""
         return hidden
@@ -178,8 +181,8 @@ def _activate(f: Activation, gate: Tensor, up: Tensor, how: Arithmetic) -> Tenso
     if f.curve == "gelu":
         share = step("share", 1 + step("erf", how.approximate(torch.erf(scaled_gate(0.5**0.5))))) / 2
     elif f.curve == "silu":
-        share = step("share", how.approximate(torch.sigmoid(gate)))
+        share = step("share", how.sigmoid(gate))
     else:
         gate, up = gate.clamp(max=f.limit), step("up", up.clamp(-f.limit, f.limit) + 1)
-        share = step("share", how.approximate(torch.sigmoid(scaled_gate(f.alpha))))
+        share = step("share", how.sigmoid(scaled_gate(f.alpha)))
     return step("gated", gate * share) * up

@@ -17,6 +17,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.oracle import budget
 from moecheck.oracle.accuracy import accuracy, figure
+from moecheck.oracle.blindness import WITHOUT_ADAPTERS, ZEROS, why_blind
 from moecheck.oracle.diagnosis import explain
 from moecheck.oracle.location import first_departure, locate
 from moecheck.oracle.panel import Panel, standardized
@@ -38,7 +39,7 @@ def assert_correct(output: Tensor, problem: Problem, precision: Precision | None
     """Raise `AssertionError`, with the diagnosis, unless the verdict is a pass. Inconclusive is not a pass."""
     __tracebackhide__ = True
     if not (verdict := judge(problem, output, precision)):
-        raise AssertionError(str(verdict))
+        raise AssertionError(f"{verdict}\ncontract: {precision or Precision()}")
 
 
 def expect(p: Problem, precision: Precision | None = None, shrink_parts: int = 1) -> "Expectation":
@@ -111,11 +112,13 @@ class Expectation:
         suspected = ratios > 1
         suspected[self.sample] = False
         scores: list[Scores] = []
+        sound = True
         for tokens in (self.sample, *torch.where(suspected)[0].split(witnessed_at_once(self.problem))):
             if not len(tokens) or (scores and worst(scores)[0] > 1):
                 break
             panel = self._convene(tokens) if scores else self.panel
             z[tokens], usable[tokens] = panel.z(output[tokens]), panel.usable
+            sound &= panel.is_sound
             # Suspects were picked for their large errors, so a test that pools them would be biased.
             found = [each for each in panel.scores(z[tokens]) if each.members is None or not scores]
             ratios[tokens] = torch.stack([each.ratios for each in found if each.members is None]).amax(0)
@@ -145,6 +148,8 @@ class Expectation:
             )
             reason = f"a correct kernel may overflow or meet NaN on tokens {tokens_named}; the others are right"
             return replace(verdict, status="inconclusive", reason=reason)
+        if not sound:
+            return replace(verdict, status="inconclusive", reason="the oracle found no finite limit for one of its tests")
         if self._blindness:
             return replace(verdict, status="inconclusive", reason=self._blindness)
         return replace(verdict, adapter_effects=self._adapter_effects)
@@ -181,11 +186,11 @@ class Expectation:
         """Why a pass would mean nothing here, if it would."""
         panel = self.panel
         adapters = panel.directions.without_adapters
-        for name, change in (("zeros", -panel.truth), ("the answer without adapters", adapters)):
+        for name, change in ((ZEROS, -panel.truth), (WITHOUT_ADAPTERS, adapters)):
             # A change at the level of float64's own rounding is no change: the adapters are zero.
             if (change.abs() > 1e-13 * panel.truth.abs().amax()).any():
                 if worst(panel.scores(panel.z(panel.truth + change)))[0] <= 1:
-                    return f"the rounding budget is so wide here that {name} would pass too"
+                    return why_blind(self.problem.select(self.sample), self.contract, panel.truth, name)
         return ""
 
     @functools.cached_property

@@ -1,6 +1,6 @@
 """A panel: the limits of every test for one set of tokens, learned from witnesses before any output is seen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -111,7 +111,7 @@ class Panel:
         sets, experts = self.sets.bool(), slice(len(self.sets) - len(self.shares), None)
         H = z.shape[1]
         blocks = tuple(f"columns {at}-{min(at + COLUMN_BLOCK, H) - 1}" for at in range(0, H, COLUMN_BLOCK))
-        return [
+        found = [
             Scores("element", z.abs().amax(1) / self.element_limit),
             Scores("row", by_token),
             Scores("row fit", token_fit.amax(1)),
@@ -120,6 +120,13 @@ class Panel:
             Scores("fit", set_fit.amax(1), sets, self.set_names),
             Scores("share fit", share_fit, sets[experts], self.set_names[experts]),
         ]
+        # An output's own NaN is a huge z by now. So a NaN here is ours, and `is_sound` keeps it from passing.
+        return [replace(each, ratios=each.ratios.nan_to_num(0, 1e100)) for each in found]
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether every test has a finite limit. One that has none rejects nothing."""
+        return all(bool(each.isfinite().all()) for each in (*self.group_limits, *self.fit_limits))
 
 
 def standardized(output: Tensor, truth: Tensor, sigma: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """How large each permitted error is. docs/oracle.md derives these at more length."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ from moecheck.core.problem import Projection
 U32 = 2.0**-24
 # A GPU's fast exponential, division and erf are each good to about two units in the last place of float32.
 FUNCTION_ERROR = 4 * U32
+# PTX promises `tanh.approx` to this relative error. Where float32's own tanh is ±1, so is the instruction's.
+APPROXIMATE_TANH_ERROR = 2.0**-11
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,30 @@ class Contract:
         every partial sum whole, where the sum itself is in them by half on average.
         """
         return terms * 2.0**-26, U32**2 * terms / 3
+
+    def slices(self, terms: int) -> int:
+        """The most slices of K whose sums may be kept in 16 bits. docs/oracle.md has cuBLAS's, which lie within this.
+
+        A slice has at least 64 products. More than about √K of them would take longer to add up than to compute.
+        """
+        if self.format_at("split_k") == torch.float32:
+            return 1
+        return max(1, min(math.ceil(terms / 64), math.ceil(math.sqrt(terms) / 3)))
+
+    def split_variance(self, total: Tensor, squares: Tensor) -> Tensor:
+        """The most that split-K adds to one sum [..., N] for each rounding of `split_roundings`.
+
+        Partial sums do not shrink where the total cancels: they are as large as the root of `squares`, or with terms
+        of one sign as 2/3 of the total. That is their mean square, which few columns do not average out: a single
+        one may hold 17 times as much, a little over 4σ.
+        """
+        partial = torch.maximum(squares * (1 + 16 / total.shape[-1]), total.square() * (2 / 3))
+        return self.variance("split_k", partial)
+
+    def split_roundings(self, terms: int) -> float:
+        """Each of S slices holds 1/S of the squares, and running sum j holds j/S. The last sum is the product."""
+        S = self.slices(terms)
+        return (S + 1) / 2 - 1 / S
 
     @property
     def _tf32(self) -> bool:

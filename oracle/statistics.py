@@ -37,8 +37,12 @@ def group_limits(grams: Tensor, groups: int) -> Tensor:
     """
     W, t = grams.shape[-1], math.log(max(1, groups) / _RATE)
     others = grams * (1 - torch.eye(W, dtype=grams.dtype, device=grams.device))
+    # Scaled first, since the squares of very small entries underflow.
+    largest = others.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(grams.dtype).tiny)
+    others /= largest
     norm = torch.linalg.matrix_norm(others)
-    share = _top_share(others / norm.clamp(min=1e-30)[:, None, None]).double()
+    share = _top_share(others / norm.clamp(min=1)[:, None, None]).double()
+    norm = norm * largest[:, 0, 0]
     goal = 2 * t * share.square()
     x = goal + (2 * goal).sqrt()  # Laurent and Massart's bound; Newton's steps from there stay above the root
     for _ in range(2):
@@ -77,7 +81,7 @@ def fit_limits(projections: Tensor, norms: Tensor, fits: int) -> Tensor:
 
 
 def worst(scores: list[Scores]) -> tuple[float, Scores, int]:
-    """The largest ratio, with its test and its place there. One that is NaN counts as a rejection."""
-    peaks = [(each.ratios.nan_to_num(1e100).max(0), each) for each in scores if len(each.ratios)]
+    """The largest ratio, with its test and its place there."""
+    peaks = [(each.ratios.max(0), each) for each in scores if len(each.ratios)]
     (value, index), test = max(peaks, key=lambda peak: float(peak[0].values))
     return float(value), test, int(index)

@@ -19,9 +19,11 @@ from moecheck.core.problem import Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms, summed
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.pieces import Subject
-from moecheck.oracle.rounding import FUNCTION_ERROR, U32, Contract, fp8_input_scales
+from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, U32, Contract, fp8_input_scales
 
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
+# `Contract.variance` is for a value just above a power of two. Over an octave, the mean is 3/(8·ln 2) of that.
+_MEAN_OVER_AN_OCTAVE = 0.54
 
 
 def witness_outputs(p: Subject, contract: Contract) -> Tensor:
@@ -55,7 +57,7 @@ class _Rounding(Arithmetic):
 
     def round(self, place: str, value: Tensor, grid: str) -> Tensor:
         to, phase = self.contract.format_at(place), _phases(grid, self.dtype, self.device)
-        if place != "activation" or to == self.dtype:
+        if place not in ("activation", "tanh_sigmoid") or to == self.dtype:
             return self._round(to, value, phase)
         # An activation is full of values that every kernel holds exactly: a clamp's limit, a saturated sigmoid or
         # erf. A grid that missed them would bias all such elements alike, and hide real biases of that size.
@@ -105,7 +107,10 @@ class _Rounding(Arithmetic):
         if self.contract.dtype == torch.float32:  # equal rows of a weight give equal sums, with equal errors
             alike = ((squares >= (1 - 1e-9) * squares.amax(2, keepdim=True)) | (squares == 0)).all(2, keepdim=True)
             noise = torch.where(alike, noise[:, :, :1], noise) if alike.any() else noise
-        return (total * (1 + drift)).addcmul_(noise, (squares * self.contract.scatter(terms)).sqrt())
+        variance = squares * self.contract.scatter(terms)
+        if roundings := self.contract.split_roundings(terms):
+            variance.add_(self.contract.split_variance(total[:, :1], squares), alpha=_MEAN_OVER_AN_OCTAVE * roundings)
+        return (total * (1 + drift)).addcmul_(noise, variance.sqrt())
 
     def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
         # A base that was rounded to 16 bits has left its accumulator. Added to a term on the same grid it also gives
@@ -123,8 +128,11 @@ class _Rounding(Arithmetic):
 
         Which way depends on their last bits. So equal sums err alike, as under a drift, but others each their own way.
         """
+        longest = terms if isinstance(terms, int) else int(terms.max()) if terms.numel() else 0
+        # Equal slices of K add up in the same way, on their own grid.
+        slices, coarse_u = self.contract.slices(longest), torch.finfo(self.contract.format_at("split_k")).eps / 2
         # Shorter sums than this stay under a sixteenth of the output's own rounding.
-        if torch.as_tensor(terms * U32 < torch.finfo(self.contract.dtype).eps / 32).all():
+        if slices == 1 and longest * U32 < torch.finfo(self.contract.dtype).eps / 32:
             return total
         # By Cauchy and Schwarz, only equal products reach 1.
         if not (equal := total.square().mean(1, keepdim=True) > 0.999 * terms * squares).any():
@@ -134,13 +142,32 @@ class _Rounding(Arithmetic):
         key = sum((size.log2().nan_to_num(0, 0, 0) * 2**12).long() * prime for size, prime in sizes)
         at = key + zlib.crc32(name.encode()) + torch.arange(self.copies, device=self.device)[:, None]
         uniform = torch.erf(_noise_table(self.dtype, self.device)[at % _NOISE_TABLE] / 2**0.5)
-        return total + uniform * torch.where(equal, terms * U32 * partial, 0)
+        return total + uniform * torch.where(equal, (terms * U32 + slices * coarse_u * (slices > 1)) * partial, 0)
 
     def approximate(self, value: Tensor) -> Tensor:
         if self.dtype == torch.float32:  # torch's own float32 function has just erred as a kernel's would
             return value
         noise = self._normal("function", len(value), self.copies, value.shape[2])
         return value * (1 + FUNCTION_ERROR / 2 * (noise + self._normal("function.bias", self.copies, 1)))
+
+    def sigmoid(self, argument: Tensor) -> Tensor:
+        """A kernel that makes it from a tanh adds half of that tanh's error."""
+        contract = self.contract
+        rounds, approximates = contract.declares("tanh_sigmoid"), contract.declares("approximate_tanh")
+        share = self.approximate(torch.sigmoid(argument))
+        if not rounds and not approximates:
+            return share
+        exact = torch.tanh(argument / 2)
+        tanh = self.approximate(exact)
+        # Beside a tanh that is rounded to bfloat16, the instruction's error is a 64th of the variance.
+        if approximates and contract.format_at("tanh_sigmoid") != torch.bfloat16:
+            # A fit allows at least 6σ, and so the whole error with one sign.
+            bias = APPROXIMATE_TANH_ERROR / 6 * self._normal("tanh.bias", self.copies, 1)
+            tanh = self._round(torch.float16, tanh, _phases("tanh", self.dtype, self.device)).mul_(1 + bias)
+            tanh = tanh.clamp_(-1, 1)
+        if rounds:
+            tanh = self.round("tanh_sigmoid", tanh, "activation.erf")
+        return share.addcmul_(tanh - exact, exact.float().abs().lt_(1).to(self.dtype), value=0.5)
 
     def activated(self, f: Activation, gate: Tensor, up: Tensor, hidden: Tensor) -> Tensor:
         """A very noisy input may only now and then cross a bend of the activation, and in none of the copies.

@@ -5,7 +5,7 @@ import torch
 
 from moecheck import Case, InputError, Precision, Supports, assert_correct, build, expect, judge, reference
 from moecheck.core.case import FP8_FORMATS
-from moecheck.fuzz.faults.correct import Fused
+from moecheck.fuzz.faults.correct import Eager, Fused
 from moecheck.oracle import layer as oracle_layer
 from moecheck.oracle.statistics import FALSE_ALARM_RATE, group_limits
 from moecheck.oracle.verdict import name_indices
@@ -28,8 +28,9 @@ def expectation(p):
 @pytest.mark.parametrize("case", [case for case in STANDARD_CASES if not Supports().refusal(case)], ids=str)
 def test_eager_torch_passes_and_the_budget_is_not_slack(case, device):
     p = build(case, device)
-    verdict = judge(p, TorchLoop(p)(p))
-    assert verdict, verdict
+    out = TorchLoop(p)(p)
+    assert_correct(out, p)
+    verdict = judge(p, out, Precision(Eager.rounds))  # the default also allows for what torch may do, and seldom does
     if case.tokens and case.local_experts is None and case.dtype != "float32" and case.values != "faint":
         assert 0.4 < verdict.rms_z < 0.9
 

@@ -1,10 +1,14 @@
 """Correct kernels that round differently. An alarm on any of them is a false one."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from moecheck.core.precision import USUAL_PLACES
 from moecheck.fuzz.faults.model import Batch, Model
+
+_OF_EVERY_OPERATION = frozenset(USUAL_PLACES) - {"split_k", "tanh_sigmoid", "approximate_tanh"}
 
 
 class Fused(Model):
@@ -30,16 +34,16 @@ class Atomics(Model):
 class Eager(Atomics):
     """As torch runs model code: every operation returns the dtype of `x`."""
 
-    rounds = frozenset(USUAL_PLACES)
+    rounds = _OF_EVERY_OPERATION
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.p.activation(self.cast(gate), self.cast(up)).float()
 
 
 class Stepwise(Atomics):
-    """Rounds wherever the default contract lets it: the product before its bias, each step of the activation."""
+    """Rounds after every step of the formula: the product before its bias, each step of the activation."""
 
-    rounds = frozenset(USUAL_PLACES)
+    rounds = _OF_EVERY_OPERATION
 
     def matmul(self, v: Tensor, w: Tensor) -> Tensor:
         return self.round("product", super().matmul(v, w))
@@ -50,6 +54,30 @@ class SplitK(Model):
 
     def matmul(self, v: Tensor, w: Tensor) -> Tensor:
         return torch.stack([Model.matmul(self, v[:, i::4], w[:, :, i::4]) for i in range(4)]).sum(0)
+
+
+class SerialSplitK(Stepwise):
+    """As cuBLAS at its worst: slices of K are added to the output one after another, in its dtype."""
+
+    rounds = Stepwise.rounds | {"split_k"}
+
+    def matmul(self, v: Tensor, w: Tensor) -> Tensor:
+        K = v.shape[1]
+        depth = 64 * math.ceil(3 * math.sqrt(K) / 64)
+        total = w.new_zeros(w.shape[:2])
+        for rows, tile in zip(v.split(depth, 1), w.split(depth, 2), strict=True):
+            total = self.round("split_k", total + self.round("split_k", Model.matmul(self, rows, tile)))
+        return total
+
+
+class TanhSigmoid(Stepwise):
+    """Makes its sigmoid from a tanh that is cut to 12 bits, which is all that the hardware's instruction promises."""
+
+    rounds = Stepwise.rounds | {"tanh_sigmoid", "approximate_tanh"}
+
+    def sigmoid(self, argument: Tensor) -> Tensor:
+        tanh = torch.tanh(argument / 2)
+        return 0.5 * self.round("tanh_sigmoid", _cut(tanh, tanh, 11).float()) + 0.5
 
 
 class WeightFirst(Model):
@@ -91,6 +119,8 @@ CORRECT: dict[str, type[Model]] = {
     "eager": Eager,
     "stepwise": Stepwise,
     "split-k": SplitK,
+    "serial-split-k": SerialSplitK,
+    "tanh-sigmoid": TanhSigmoid,
     "atomics": Atomics,
     "weight-first": WeightFirst,
     "truncating": Truncating,

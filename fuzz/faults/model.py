@@ -128,9 +128,12 @@ class Model:
         if f.curve == "gelu":
             return step(0.5 * gate * step(1 + step(torch.erf(step(gate * 0.5**0.5))))) * up
         if f.curve == "silu":
-            return step(gate * step(1 / (1 + torch.exp(-gate)))) * up
+            return step(gate * step(self.sigmoid(gate))) * up
         gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
-        return step(gate * step(1 / (1 + torch.exp(-step(f.alpha * gate))))) * step(up + 1)
+        return step(gate * step(self.sigmoid(step(f.alpha * gate)))) * step(up + 1)
+
+    def sigmoid(self, argument: Tensor) -> Tensor:
+        return 1 / (1 + torch.exp(-argument))
 
     def weigh(self, out: Tensor, batch: Batch) -> Tensor:
         return self.round("weighted", out * self.round("routing_weight", batch.weight)[:, None])

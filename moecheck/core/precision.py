@@ -9,12 +9,15 @@ from moecheck.core.errors import InputError
 
 # Where some sane kernel rounds, and so where a target that says nothing may.
 USUAL_PLACES = {
+    "split_k": "a matmul's sums over slices of K, and the running sum of those",
     "product": "v·Wᵀ",
     "bias": "that, with the bias added",
     "shrink": "v·Aᵀ",
     "expand": "the adapter's term, (v·Aᵀ)·Bᵀ",
     "gate_up": "the finished gate and up projections",
     "activation": "each step inside the activation",
+    "tanh_sigmoid": "the tanh of a sigmoid that is computed as (1 + tanh(x/2))/2",
+    "approximate_tanh": "that tanh, to the 11 bits of the hardware's instruction, whatever the dtype",
     "hidden": "the activation's result",
     "down": "the finished down projection",
     "routing_weight": "the routing weight",
