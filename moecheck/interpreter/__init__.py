@@ -8,9 +8,9 @@ import functools
 
 import triton
 
-from moecheck.interpreter.errors import OutOfBounds, UnsoundInterpreter
+from moecheck.interpreter.errors import CannotInterpret, OutOfBounds, UnsoundInterpreter
 
-__all__ = ["OutOfBounds", "UnsoundInterpreter", "enable"]
+__all__ = ["CannotInterpret", "OutOfBounds", "UnsoundInterpreter", "enable"]
 
 
 def enable() -> None:

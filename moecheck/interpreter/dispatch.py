@@ -18,7 +18,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
 from moecheck.interpreter.arithmetic import wrap
-from moecheck.interpreter.errors import OutOfBounds
+from moecheck.interpreter.errors import CannotInterpret, OutOfBounds
 
 # Triton patches the language modules that a function's globals can see. This one sees both.
 _SEES_THE_LANGUAGE = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
@@ -57,7 +57,7 @@ def _execute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         except InterpreterError as error:
-            if isinstance(error.__cause__, OutOfBounds):
+            if isinstance(error.__cause__, OutOfBounds | CannotInterpret):
                 raise error.__cause__ from None
             raise
 

@@ -7,3 +7,7 @@ class UnsoundInterpreter(RuntimeError):
 
 class OutOfBounds(Exception):
     """A kernel touched memory outside the tensor that its pointer came from."""
+
+
+class CannotInterpret(Exception):
+    """A kernel uses something that only a GPU can run. It says nothing about whether the kernel is right."""
