@@ -169,6 +169,15 @@ def test_it_also_corrects_triton_interpret():
     assert done.returncode == 0, done.stderr
 
 
+def test_the_compiler_keeps_none_of_the_interpreters_functions():
+    done = python(
+        "from moecheck import interpreter; interpreter.enable()\n"
+        "import triton.language as tl; from triton.compiler.code_generator import CodeGenerator\n"
+        "assert all(tl.core.is_builtin(CodeGenerator.builtin_namespace[name]) for name in ('min', 'max', 'print'))"
+    )
+    assert done.returncode == 0, done.stderr
+
+
 def test_an_interpreter_that_stays_wrong_is_refused():
     done = python(
         "from moecheck import Case, build, optimized\n"

@@ -5,12 +5,18 @@ not `TRITON_INTERPRET` was set when it was defined. Launches on GPU tensors comp
 """
 
 import functools
+import importlib
 
 import triton
 
 from moecheck.interpreter.errors import CannotInterpret, OutOfBounds, UnsoundInterpreter
 
 __all__ = ["CannotInterpret", "OutOfBounds", "UnsoundInterpreter", "enable"]
+
+_CORRECTIONS = (
+    *("arithmetic", "libdevice", "scaled_dot", "operations", "bounds"),  # what each operation does
+    *("rewriting", "dispatch", "autotuning", "device"),  # how a kernel is read and launched
+)
 
 
 def enable() -> None:
@@ -25,11 +31,10 @@ def enable() -> None:
 @functools.cache
 def _install_and_test() -> str | None:
     try:
-        from moecheck.interpreter import arithmetic, bounds, dispatch, selftest
+        for name in _CORRECTIONS:
+            importlib.import_module(f"{__name__}.{name}").install()
+        from moecheck.interpreter import selftest
 
-        arithmetic.install()
-        bounds.install()
-        dispatch.install()
         return selftest.first_fault()
     except Exception as error:  # the corrections reach into Triton's internals, which any release may move
         return f"correcting it raised {type(error).__name__}: {error}"

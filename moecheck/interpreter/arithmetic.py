@@ -4,6 +4,7 @@ Each wrapper widens such operands to float32, lets the stock operation work, and
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from moecheck.interpreter.floats import EMULATED, decode, encode, truncate_to_tf32
+from moecheck.interpreter.patching import wrap
 
 _EMULATED_NAMES = frozenset(dtype.name for dtype in EMULATED)
 
@@ -25,23 +27,30 @@ def install() -> None:
     wrap(InterpreterBuilder, "create_fp_to_fp", _cast)
     wrap(InterpreterBuilder, "create_dot", _dot)
     wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
+    wrap(stock.ReduceOps, "min_max", _min_max)
     for name in ("sum", "min_max"):
         wrap(stock.ReduceOps, name, _reduction)
     for name in ("cumsum", "cumprod"):
         wrap(stock.ScanOps, name, _reduction)
     wrap(stock, "_implicit_cvt", _argument)
-    if hasattr(stock, "_mxfp_value_handle_to_float32"):
-        wrap(stock, "_mxfp_value_handle_to_float32", _scaled_dot_operand)
+    # Triton 3.6 lets a NaN through these. A GPU returns the other operand.
+    InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
     InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(encode(np.array([value]), tl.bfloat16), tl.bfloat16)
-    # These checks triple the cost of integer arithmetic, and their result is read only in debug mode.
     builder = stock.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    builder.options = dataclasses.replace(
+        builder.options,
+        # These checks triple the cost of integer arithmetic, and their result is read only in debug mode.
+        sanitize_overflow=builder.options.debug,
+        allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
+    )
+    stock._get_np_dtype = _remembering(stock._get_np_dtype)
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace `owner.name` by `wrapper`, which gets the original as its first argument."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+def _remembering(numpy_dtype: Callable[[Any], np.dtype]) -> Callable[[Any], np.dtype]:
+    """The stock function builds its whole table at each call, and most operations call it."""
+    by_name = functools.cache(lambda name: numpy_dtype(tl.dtype(name)))
+    return lambda dtype: numpy_dtype(dtype.scalar) if dtype.scalar.is_ptr() else by_name(dtype.scalar.name)
 
 
 def _is_emulated(value: Any) -> bool:
@@ -53,15 +62,16 @@ def _widen(value: Any) -> Any:
 
 
 def _narrow(value: TensorHandle, dtype: tl.dtype) -> TensorHandle:
-    if value.data.dtype == np.bool_:  # a comparison
-        return TensorHandle(value.data, tl.int1)
     return TensorHandle(encode(value.data, dtype), dtype)
 
 
 def _elementwise(original: Callable[..., Any], builder: Any, first: TensorHandle, *rest: Any) -> TensorHandle:
-    if not _is_emulated(first):
-        return original(builder, first, *rest)
-    return _narrow(original(builder, _widen(first), *map(_widen, rest)), first.dtype.scalar)
+    emulated = _is_emulated(first)
+    result = original(builder, _widen(first), *map(_widen, rest)) if emulated else original(builder, first, *rest)
+    if result.data.dtype == np.bool_:  # the stock code gives a comparison the type of its operands
+        result.dtype = tl.int1
+        return result
+    return _narrow(result, first.dtype.scalar) if emulated else result
 
 
 def _cast(original: Callable[..., Any], builder: Any, source: TensorHandle, to: Any, *mode: Any) -> TensorHandle:
@@ -77,11 +87,6 @@ def _dot(original: Callable[..., Any], builder: Any, a: Any, b: Any, acc: Any, p
     if a.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
         a, b = (TensorHandle(truncate_to_tf32(operand.data), tl.float32) for operand in (a, b))
     return original(builder, _widen(a), _widen(b), acc, precision, *rest)
-
-
-def _scaled_dot_operand(original: Callable[..., Any], operand: TensorHandle) -> np.ndarray:
-    """The stock `dot_scaled` passes bfloat16 operands through float16, which lacks their range."""
-    return _widen(operand).data if _is_emulated(operand) else original(operand)
 
 
 def _atomic(original: Callable[..., Any], builder: Any, op: Any, ptr: Any, value: Any, mask: Any, *rest: Any) -> Any:
@@ -117,8 +122,22 @@ def _reduction(original: Callable[..., Any], ops: Any, tensor: tl.tensor, *args:
     return rounded(results) if isinstance(results, tl.tensor) else type(results)(map(rounded, results))
 
 
+def _min_max(
+    original: Callable[..., Any], ops: Any, tensor: tl.tensor, val_reduce_op: Any, idx_reduce_op: Any = None
+) -> Any:
+    """numpy raises when it is asked for the position of the extreme among NaNs alone. A GPU gives some position."""
+
+    def position(values: np.ndarray, axis: int | None, keepdims: bool) -> np.ndarray:
+        all_nan = np.isnan(values).all(axis, keepdims=True)
+        return idx_reduce_op(np.where(all_nan, 0, values), axis=axis, keepdims=keepdims)
+
+    return original(ops, tensor, val_reduce_op, position if idx_reduce_op else None)
+
+
 def _argument(original: Callable[..., Any], argument: Any) -> Any:
     """A GPU gets a Python float as float32. Left as it is, it would take the type of the other operand."""
     if isinstance(argument, float):
         return tl.tensor(TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+    if isinstance(argument, bool):  # Triton 3.6 would hold it in 32 bits
+        return tl.tensor(TensorHandle(np.array([argument]), tl.int1), tl.int1)
     return original(argument)

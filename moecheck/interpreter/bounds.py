@@ -5,22 +5,19 @@ from an integer has no such origin, and must lie in the storage of some tensor t
 """
 
 import gc
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import triton
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from moecheck.interpreter.arithmetic import wrap
 from moecheck.interpreter.errors import OutOfBounds
+from moecheck.interpreter.location import source_line
+from moecheck.interpreter.patching import wrap
 
-_NOT_THE_KERNEL = (str(Path(triton.__file__).parent), str(Path(__file__).parent))
 _ORIGIN = "moecheck.origin"
 # The position of the pointer among each operation's arguments.
 _MOVES = {"addptr": 0, "splat": 1, "broadcast": 0, "expand_dims": 0, "reshape": 0, "trans": 0, "bitcast": 0}
@@ -47,6 +44,9 @@ def install() -> None:
     wrap(stock, "_implicit_cvt", _mark_argument)
     for name, position in _MOVES.items():
         wrap(InterpreterBuilder, f"create_{name}", _keeping_origin(position))
+    for name in ("TensorDescHandle", "BlockPointerHandle"):
+        if hasattr(stock, name):
+            wrap(getattr(stock, name), "materialize_pointers", _with_origin_of_base)
     wrap(InterpreterBuilder, "create_masked_load", _checked("load", pointer=0, mask=1))
     wrap(InterpreterBuilder, "create_masked_store", _checked("store", pointer=0, mask=2))
     wrap(InterpreterBuilder, "create_atomic_rmw", _checked("atomic", pointer=1, mask=3))
@@ -71,6 +71,12 @@ def _keeping_origin(position: int) -> Callable[..., TensorHandle]:
     return move
 
 
+def _with_origin_of_base(original: Callable[..., Any], descriptor: Any, *args: Any) -> Any:
+    pointers, mask = original(descriptor, *args)
+    pointers.set_attr(_ORIGIN, descriptor.base.attr.get(_ORIGIN))
+    return pointers, mask
+
+
 def _checked(access: str, pointer: int, mask: int | None) -> Callable[..., Any]:
     def check(original: Callable[..., Any], builder: Any, *args: Any, **kwargs: Any) -> Any:
         handle = args[pointer]
@@ -82,7 +88,7 @@ def _checked(access: str, pointer: int, mask: int | None) -> Callable[..., Any]:
         if addresses.size:
             width = max(1, handle.get_element_ty().primitive_bitwidth // 8)
             if fault := _fault(addresses, width, handle.attr.get(_ORIGIN)):
-                raise OutOfBounds(f"{_source_line()}: a {access} {fault}, in program {builder.grid_idx}")
+                raise OutOfBounds(f"{source_line()}: a {access} {fault}, in program {builder.grid_idx}")
         return original(builder, *args, **kwargs)
 
     return check
@@ -115,10 +121,3 @@ def _within_any(addresses: np.ndarray, width: int) -> bool:
 def _live_storages() -> list[_Storage]:
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     return [_Storage.of(each) for each in tensors if each.is_cpu and each.layout == torch.strided]
-
-
-def _source_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_KERNEL):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
