@@ -21,7 +21,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type
 
-from moecheck.interpreter import syntax
+from moecheck.interpreter import shapes, syntax
 from moecheck.interpreter.errors import CannotInterpret, OutOfBounds
 from moecheck.interpreter.location import cannot_interpret
 from moecheck.interpreter.patching import wrap
@@ -115,6 +115,7 @@ def _interpreted_language() -> Iterator[None]:
     scope = _patch_language(_SEES_THE_LANGUAGE)
     try:
         scope.set_attr(stock, "_patch_lang", lambda _: stock._LangPatchScope())
+        shapes.patch(scope.set_attr)
         for language in (tl, tl.core):
             scope.set_attr(language, "range", syntax.tensor_range)
             scope.set_attr(language, "static_range", syntax.static_range)
