@@ -1,0 +1,65 @@
+"""Axolotl's and SGLang's kernels, run in the interpreter wherever their source is on PYTHONPATH."""
+
+import importlib.util
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moecheck import Case, InputError, Unsupported, load_target
+from moecheck.fuzz.trial import run_case
+from moecheck.targets.stand_ins import SourceTree
+from tests.commands import ROOT
+
+BASE = Case(5, 48, 32, 3, 2)
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}'s source on PYTHONPATH")
+
+
+def not_passed(name, cases):
+    target = load_target(f"{ROOT}/examples/{name}")
+    results = [run_case(case, target, torch.device("cpu")) for case in cases]
+    return [f"{each.case}: {each.reason}" for each in results if each.status != "pass"]
+
+
+@needs("axolotl")
+@pytest.mark.parametrize(("name", "bias"), [("FUSED", True), ("MANY_ADAPTERS", False)])
+def test_axolotls_scattermoe_lora(name, bias):
+    cases = [
+        replace(BASE, ranks=(4, 8), disabled=(0,), bias=bias),
+        replace(BASE, dtype="float16", activation="relu2_no_mul", ranks=(16,)),
+    ]
+    assert not_passed(f"axolotl_scattermoe.py:{name}", cases) == []
+
+
+@needs("sglang")
+def test_sglangs_fused_experts():
+    cases = [
+        replace(BASE, tokens=35, top_k=3),
+        replace(BASE, dtype="float16", activation="swiglu_oai", bias=True),
+        *(replace(BASE, top_k=1, activation=name) for name in ("silu_no_mul", "gelu_no_mul", "relu2_no_mul")),
+    ]
+    assert not_passed("sglang_fused_experts.py:TARGET", cases) == []
+
+
+def test_a_source_tree_runs_only_the_files_asked_for_and_leaves_no_trace(tmp_path, monkeypatch):
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine/__init__.py").write_text("raise RuntimeError('no GPU')")
+    (tmp_path / "engine/kernels.py").write_text(
+        "from engine.native import launch\ndef width():\n    from engine.native import WIDTH\n    return WIDTH"
+    )
+    with pytest.raises(InputError, match="engine was not found"):
+        SourceTree(["engine.kernels"], {})
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match=r"engine\.native"):
+        SourceTree(["engine.kernels"], {})
+
+    tree = SourceTree(["engine.kernels"], {"engine.native": {"WIDTH": 64}})
+    with tree.importable():
+        assert tree.modules[0].width() == 64
+    with pytest.raises(Unsupported, match=r"engine\.native\.launch"):
+        tree.modules[0].launch()
+    assert not [name for name in sys.modules if name.startswith("engine")]
