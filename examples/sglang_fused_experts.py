@@ -3,8 +3,8 @@
 pip download --no-deps sglang==1.0.1 && unzip -q sglang-*.whl -d peers
 PYTHONPATH=peers moecheck check --target examples/sglang_fused_experts.py:TARGET --device cpu
 
-It takes the path that it would on an H100, with dependent launch. Its CUDA kernels cannot run, so the alignment, SiLU and
-GELU are moecheck's, and the top-k sum is always SGLang's Triton one.
+It takes the path that it would on an H100, with dependent launch. Its CUDA kernels cannot run, so the alignment, SiLU
+and GELU are moecheck's, and the top-k sum is always SGLang's Triton one.
 """
 
 import contextlib

@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moecheck import interpreter
 from moecheck.core.formats import decode_mxfp4
 
-pytestmark = pytest.mark.filterwarnings("ignore:Logical operators")
+pytestmark = pytest.mark.filterwarnings("ignore:Logical operators", "ignore:builtin m.. on non-scalar")
 
 
 @pytest.fixture(autouse=True)

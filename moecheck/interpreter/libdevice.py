@@ -14,6 +14,10 @@ from moecheck.interpreter.location import cannot_interpret
 Function = Callable[..., np.ndarray]
 
 
+def _named(names: tuple[str, ...], function: Function) -> dict[str, Function]:
+    return dict.fromkeys(names, function)
+
+
 def _from_torch(function: Callable[..., torch.Tensor]) -> Function:
     return lambda x: function(torch.from_numpy(x)).numpy()
 
@@ -55,17 +59,17 @@ _OF_FLOATS: dict[str, Function] = {
     **{name: getattr(np, name) for name in _NUMPY_HAS},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{name: _from_torch(function) for name, function in _TORCH_HAS.items()},
-    **dict.fromkeys(("isnan", "isnand"), np.isnan),
-    **dict.fromkeys(("isinf", "isinfd"), np.isinf),
-    **dict.fromkeys(("finite", "isfinited"), np.isfinite),
-    **dict.fromkeys(("signbit", "signbitd"), np.signbit),
-    **dict.fromkeys(("pow", "powi"), np.power),
-    **dict.fromkeys(("div", "fdivide"), np.divide),
-    **dict.fromkeys(("round", "llround"), _round_half_away),
-    **dict.fromkeys(("nearbyint", "llrint"), np.rint),
-    **dict.fromkeys(("logb", "ilogb"), _logb),
-    **dict.fromkeys(("norm3d", "norm4d"), _norm),
-    **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *parts: 1 / _norm(*parts)),
+    **_named(("isnan", "isnand"), np.isnan),
+    **_named(("isinf", "isinfd"), np.isinf),
+    **_named(("finite", "isfinited"), np.isfinite),
+    **_named(("signbit", "signbitd"), np.signbit),
+    **_named(("pow", "powi"), np.power),
+    **_named(("div", "fdivide"), np.divide),
+    **_named(("round", "llround"), _round_half_away),
+    **_named(("nearbyint", "llrint"), np.rint),
+    **_named(("logb", "ilogb"), _logb),
+    **_named(("norm3d", "norm4d"), _norm),
+    **_named(("rhypot", "rnorm3d", "rnorm4d"), lambda *parts: 1 / _norm(*parts)),
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -105,15 +109,15 @@ def _high_half(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 # These depend on the width of their operands, which they get unchanged.
 _OF_BITS: dict[str, Function] = {
-    **dict.fromkeys(("abs", "llabs"), np.abs),
-    **dict.fromkeys(("popc", "popcll"), lambda x: _bits(x).sum(-1)),
-    **dict.fromkeys(("clz", "clzll"), lambda x: _zeros_before_a_one(_bits(x)[..., ::-1])),
-    **dict.fromkeys(("ffs", "ffsll"), lambda x: np.where(x == 0, 0, _zeros_before_a_one(_bits(x)) + 1)),
-    **dict.fromkeys(("brev", "brevll"), lambda x: (_bits(x) << np.arange(8 * x.itemsize)[::-1]).sum(-1)),
-    **dict.fromkeys(("mulhi", "umulhi", "mul64hi", "umul64hi"), _high_half),
-    **dict.fromkeys(("hadd", "uhadd"), lambda x, y: (x.astype(np.int64) + y) >> 1),
-    **dict.fromkeys(("rhadd", "urhadd"), lambda x, y: (x.astype(np.int64) + y + 1) >> 1),
-    **dict.fromkeys(("nextafter", "nextafterf"), np.nextafter),
+    **_named(("abs", "llabs"), np.abs),
+    **_named(("popc", "popcll"), lambda x: _bits(x).sum(-1)),
+    **_named(("clz", "clzll"), lambda x: _zeros_before_a_one(_bits(x)[..., ::-1])),
+    **_named(("ffs", "ffsll"), lambda x: np.where(x == 0, 0, _zeros_before_a_one(_bits(x)) + 1)),
+    **_named(("brev", "brevll"), lambda x: (_bits(x) << np.arange(8 * x.itemsize)[::-1]).sum(-1)),
+    **_named(("mulhi", "umulhi", "mul64hi", "umul64hi"), _high_half),
+    **_named(("hadd", "uhadd"), lambda x, y: (x.astype(np.int64) + y) >> 1),
+    **_named(("rhadd", "urhadd"), lambda x, y: (x.astype(np.int64) + y + 1) >> 1),
+    **_named(("nextafter", "nextafterf"), np.nextafter),
     "byte_perm": _byte_perm,
 }
 _TO_WHOLE: dict[str, Function] = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}

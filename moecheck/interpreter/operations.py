@@ -49,7 +49,7 @@ def _descriptor_reduce(builder: Any, kind: Any, descriptor: Any, value: TensorHa
 def _reduce(original: Callable[..., Any], ops: Any, tensors: tuple[tl.tensor, ...]) -> Any:
     """`tl.sort`, `tl.topk` and `tl.flip` are made of `xor_sum`, which the stock code takes an element at a time."""
     if ops.combine_fn is tl.standard._xor_combine:
-        reduced = np.bitwise_xor.reduce(tensors[0].handle.data, axis=ops.axis, keepdims=bool(ops.keep_dims))
+        reduced = np.bitwise_xor.reduce(tensors[0].handle.data, axis=ops.axis, keepdims=ops.keep_dims)
         return [ops.to_tensor(reduced, tensors[0].dtype)]
     return _with_rewritten_function(original, ops, tensors)
 

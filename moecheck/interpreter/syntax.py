@@ -101,7 +101,9 @@ def callee(function: Any) -> Any:
         return replacement
     module = getattr(function, "__module__", None)
     if module == any_libdevice.__name__:  # empty stubs, which the compiler swaps for its back end's
-        function = getattr(cuda_libdevice, function.__name__, None) or _refuse(f"libdevice.{function.__name__}")
+        if not hasattr(cuda_libdevice, function.__name__):
+            raise cannot_interpret(f"libdevice.{function.__name__}")
+        function = getattr(cuda_libdevice, function.__name__)
     if not tl.core.is_builtin(function):
         return function
     if module == gdc.__name__:  # launches never overlap here, so there is nothing to wait for
@@ -109,7 +111,3 @@ def callee(function: Any) -> Any:
     if module == tl.core.__name__ and not inspect.ismethod(function) and hasattr(tl.core, function.__name__):
         return getattr(tl.core, function.__name__)
     return functools.partial(function, _semantic=semantic)
-
-
-def _refuse(feature: str) -> None:
-    raise cannot_interpret(feature)
