@@ -1,14 +1,16 @@
 """The same layer as `reference`, in Triton and CUDA. Without a GPU its Triton kernels run in the interpreter."""
 
+import functools
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from moecheck.core.case import Case
+from moecheck.core.case import FP8_FORMATS, Case
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
+from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
 from moecheck.optimized.hopper.experts import ROW_MULTIPLE
 from moecheck.optimized.hopper.fragments import packed_bytes
@@ -16,7 +18,7 @@ from moecheck.optimized.moe import MoELayer
 from moecheck.optimized.packing import MXFP4_DEPTH
 from moecheck.optimized.routing import route
 
-__all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route"]
+__all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route", "supports"]
 
 
 def _memory(case: Case) -> int:
@@ -37,13 +39,33 @@ def _memory(case: Case) -> int:
     return packed + adapters + passing
 
 
-TARGET = PreparedTarget(
-    MoELayer,
-    replace(Supports.everything(), max_experts=MAX_EXPERTS, cuda_graphs=True),
-    Precision(rounds={"shrink", "hidden", "down"}),
-    deterministic=True,
-    memory=_memory,
-)
+def supports(card: cards.Card | None) -> Supports:
+    """What the kernels take on that card, or with None in the interpreter."""
+    limits = replace(Supports.everything(), max_experts=MAX_EXPERTS)
+    if card is None or card.has_fp8:
+        return limits
+    formats = tuple(name for name in limits.weight_formats if name not in FP8_FORMATS)
+    return replace(limits, weight_formats=formats, fp8_activations=False)
+
+
+@functools.cache
+def _target(card: cards.Card | None) -> PreparedTarget:
+    return PreparedTarget(
+        MoELayer,
+        replace(supports(card), cuda_graphs=True),
+        Precision(rounds={"shrink", "hidden", "down"}),
+        deterministic=True,
+        memory=_memory,
+    )
+
+
+TARGET: PreparedTarget  # for the current GPU, and made on demand, so that importing the layer does not start CUDA
+
+
+def __getattr__(name: str) -> PreparedTarget:
+    if name != "TARGET":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _target(cards.current())
 
 
 def layer(p: Problem) -> Tensor:

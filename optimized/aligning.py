@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moecheck.core.alignment import Alignment, AlignProblem
 from moecheck.core.errors import InputError, Unsupported
-from moecheck.optimized import align_cuda, nvrtc
+from moecheck.optimized import align_cuda, cards, nvrtc
 from moecheck.optimized.kernels.align import align_kernel
 from moecheck.optimized.launching import on_device
 
@@ -95,7 +95,7 @@ def _launch(p: AlignProblem, base: align_cuda.Job | None, lora: align_cuda.Job |
 
 def _launch_triton(p: AlignProblem, out: Alignment) -> None:
     lists = len(out.padded_count)
-    tile = 64 if p.topk_ids.is_cuda else 256
+    tile = 64 if cards.of(p.topk_ids.device) else 256
     align_kernel[(lists,)](
         *(p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map, *out),
         *(p.pairs, p.topk_ids.shape[1], p.experts, lists, p.block_size, p.max_blocks),

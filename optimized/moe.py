@@ -9,6 +9,7 @@ from moecheck.core.case import MAX_SLOTS
 from moecheck.core.errors import InputError, Unsupported
 from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.problem import Problem
+from moecheck.optimized import cards
 from moecheck.optimized.aligning import AlignOptions, check_indices
 from moecheck.optimized.hopper.compiling import Shape
 from moecheck.optimized.hopper.experts import HopperExperts, refusal
@@ -42,6 +43,9 @@ class MoELayer:
             raise Unsupported(f"the layer does not compute in {p.x.dtype}")
         if len({q.format for q in p.projections.values()} - {"plain"}) > 1:
             raise Unsupported("the layer does not mix MXFP4 and FP8")
+        card = cards.of(p.x.device)
+        if card and not card.has_fp8 and any(q.format == "fp8" for q in p.projections.values()):
+            raise Unsupported(f"FP8 weights need a GPU of sm_89, gfx942 or later; this one is {card.arch}")
         if p.fp8_activations and p.gate and p.gate.scales.shape[2] != p.up.scales.shape[2]:  # type: ignore[union-attr]
             raise Unsupported("gate and up share their FP8 input, so both or neither must have block scales")
         if kernels not in ("auto", "cuda", "triton"):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moecheck.core.errors import InputError, Unsupported
 from moecheck.core.router import Router
+from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS
 from moecheck.optimized.kernels.route import route_kernel
 from moecheck.optimized.launching import on_device
@@ -22,7 +23,7 @@ def route(router: Router, logits: Tensor, bias: Tensor | None = None) -> tuple[T
     ids = logits.new_empty(T, router.top_k, dtype=torch.int32)
     weights = logits.new_empty(T, router.top_k, dtype=torch.float32)
     experts = triton.next_power_of_2(E)
-    tokens = max(1, 512 // experts) if logits.is_cuda else 64
+    tokens = max(1, 512 // experts) if cards.of(logits.device) else 64
     with on_device(logits.device):
         route_kernel[(triton.cdiv(T, tokens),)](
             *(logits.contiguous(), None if bias is None else bias.contiguous(), ids, weights),

@@ -9,6 +9,7 @@ from moecheck.core.alignment import Alignment
 from moecheck.core.case import FP8_BLOCK
 from moecheck.core.formats import FP8
 from moecheck.core.problem import Problem
+from moecheck.optimized import cards
 from moecheck.optimized.kernels.activate import activate_kernel
 from moecheck.optimized.kernels.combine import combine_kernel
 from moecheck.optimized.kernels.expand import expand_kernel
@@ -42,7 +43,7 @@ def expand(
 ) -> None:
     """Add `shrunk·Bᵀ` to the rows of `out` [T·k, N] whose pairs have an adapter. Both may be views."""
     (_, E, N, R), (slots, blocks) = lora_b.shape, by_slot.block_experts.shape
-    outputs = 64 if out.is_cuda else 256
+    outputs = 64 if cards.of(out.device) else 256
     expand_kernel[(blocks * triton.cdiv(N, outputs), slots)](
         *(shrunk, lora_b, weights, out, by_slot.sorted_ids, by_slot.block_experts),
         *(len(out), E, blocks, N, R, shrunk.stride(0), *out.stride()),
@@ -55,7 +56,7 @@ def expand(
 def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     """Of [rows, I]. Gate and up may be views with equal strides."""
     out = up.new_empty(up.shape)
-    rows, columns = (4, 256) if up.is_cuda else (64, 256)
+    rows, columns = (4, 256) if cards.of(up.device) else (64, 256)
     activate_kernel[(triton.cdiv(len(up), rows), triton.cdiv(up.shape[1], columns))](
         *((up, None) if gate is None else (gate, up)),
         *(out, *up.shape, *up.stride(), float(activation.alpha), float(activation.limit)),
@@ -107,7 +108,7 @@ def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     """`v` in FP8, with a scale for each row, or for each 128 of a row."""
     count, K = v.shape
     width = FP8_BLOCK if grouped else triton.next_power_of_2(K)
-    rows, groups = max(1, (2048 if v.is_cuda else 2**16) // width), triton.cdiv(K, width)
+    rows, groups = max(1, (2048 if cards.of(v.device) else 2**16) // width), triton.cdiv(K, width)
     out, scales = v.new_empty(count, K, dtype=FP8), v.new_empty(count, groups, dtype=torch.float32)
     quantize_kernel[(triton.cdiv(count, rows), groups)](v, out, scales, count, K, ROWS=rows, WIDTH=width)
     return out, scales
@@ -125,7 +126,7 @@ def combine(
     """The weighted sum over each token's local experts: [T·k, H] to [T, H]. `early` overlaps its launch, on Hopper."""
     (T, k), H = topk_ids.shape, outputs.shape[1]
     out = outputs.new_empty(T, H)
-    tokens, columns = (1, 1024) if outputs.is_cuda else (64, 256)
+    tokens, columns = (1, 1024) if cards.of(outputs.device) else (64, 256)
     combine_kernel[(triton.cdiv(T, tokens) * triton.cdiv(H, columns),)](
         *(outputs, topk_ids, weights, shared, expert_map, out, T, H, experts),
         k=k,
@@ -138,4 +139,5 @@ def combine(
 
 
 def emits_ptx(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
+    card = cards.of(device)
+    return card is not None and card.is_nvidia

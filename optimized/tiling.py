@@ -1,11 +1,11 @@
 """Tile sizes, chosen from shapes alone: no tuning at first call, and nothing read back from the device."""
 
-import functools
 from dataclasses import dataclass, replace
 
 import torch
 import triton
 
+from moecheck.optimized import cards
 from moecheck.optimized.packing import MXFP4_DEPTH
 
 
@@ -52,12 +52,13 @@ def choose_tiling(
     device: torch.device, dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int
 ) -> Tiling:
     """`load` is the mean number of pairs an expert."""
-    if device.type != "cuda":
+    card = cards.of(device)
+    if card is None:
         # The interpreter's cost is by operation, not by element: few, large tiles.
         tile = Tile(16 if load <= 16 else 64, 256, MXFP4_DEPTH)
         return Tiling(tile, tile, Tile(16 if load <= 16 * slots else 64, 128, 256), 64)
     tiling = gpu_tiling(dtype, weight_format, load, slots, rank)
-    if _shared_bytes(device) < _HOPPER_SHARED_BYTES:
+    if card.shared_bytes < _HOPPER_SHARED_BYTES:
         small = Tile(min(tiling.gate_up.pairs, 32), 32, tiling.gate_up.depth, 4, 2)
         return Tiling(small, small, replace(tiling.shrink, depth=64, stages=2), 16)
     return tiling
@@ -76,8 +77,3 @@ def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, 
     else:
         shrink = Tile(16, ranks, 128, 4, 4) if load <= 16 * slots else Tile(64, ranks, 64, 4, 4)
     return Tiling(gate_up, down, shrink, ranks)
-
-
-@functools.cache
-def _shared_bytes(device: torch.device) -> int:
-    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0)

@@ -1,20 +1,17 @@
 """The kernels of the built-in layer, each as a target for its stage."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from moecheck import optimized
 from moecheck.core.precision import Precision
 from moecheck.core.stages import ActivateProblem, CombineProblem, LoraProblem, RouteProblem
-from moecheck.core.supports import Supports
 from moecheck.core.target import FunctionTarget
-from moecheck.optimized import stages
+from moecheck.optimized import cards, stages
 from moecheck.optimized.launching import on_device
 from moecheck.optimized.tiling import choose_tiling
 
-_SUPPORTS = replace(Supports.everything(), max_experts=optimized.MAX_EXPERTS)
+_SUPPORTS = optimized.supports(cards.current())
 
 
 def route(p: RouteProblem) -> tuple[Tensor, Tensor]:
