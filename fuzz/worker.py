@@ -8,7 +8,9 @@ import signal
 import subprocess
 import threading
 import time
+import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -23,8 +25,10 @@ from moecheck.fuzz.spawning import LOAD_SECONDS, ending, spawn
 
 _STDERR = 2
 _GLANCE = 0.05  # seconds between looks at the clock and at the process's size
-_TAIL_BYTES = 2**13
-_PYTHON_FRAME = re.compile(r'File "(.*)", line (\d+) in')
+_TAIL_BYTES = 2**16
+_PYTHON_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_OUR_FILE = re.compile(r"^<|moecheck/(core|interpreter|fuzz(?!/faults))/")
+_MOST_FRAMES = 10
 
 
 class Worker:
@@ -80,6 +84,8 @@ class Worker:
         """The timeout counts the target's own time: not building, compiling Triton kernels, or judging.
 
         `limit` replaces the memory budget, and `margin` multiplies what the case reserves of it.
+        Before its result the process may send `running` and `paused`, which start and stop the clock; `restart`, which
+        sets the clock back to zero; and `code`, with the hashes of what the target has just loaded.
         """
         if self._process is None or self._process.poll() is not None:
             self._stop()
@@ -96,9 +102,14 @@ class Worker:
                 start = time.monotonic()
                 arrived = self._connection.poll(_GLANCE)
                 spent += (time.monotonic() - start) * running
-                if arrived and (message := self._receive())["kind"] == "result":
-                    break
-                running = message["kind"] == "running" if arrived else running
+                if arrived:
+                    message = self._receive()
+                    if message["kind"] == "result":
+                        break
+                    if message["kind"] == "restart":
+                        spent = 0.0
+                    if message["kind"] in ("running", "paused"):
+                        running = message["kind"] == "running"
                 if spent > self._timeout:
                     self._stop()
                     return ended("timeout", f"The target did not finish in {self._timeout:g} s.", "timeout")
@@ -110,11 +121,14 @@ class Worker:
             place = _place_of_death(self._tail)
             when = "while the target ran" if running else "outside the target's call"
             said = "" if place else self._last_words()
-            return ended("crash", f"The process {how}{place} {when}.{said}", how + place)
-        self.info["code"] = message["code"] or self.info["code"]
+            return ended("crash", f"The process {how}{place} {when}.{said}{_traceback(self._tail)}", how + place)
         if not message["healthy"]:
             self._stop()
-        return Result.from_dict(message["result"])
+        result = Result.from_dict(message["result"])
+        if result.status == "crash" and case.split:  # a rank's process prints its traceback to the worker's output
+            result = replace(result, reason=result.reason + _traceback(self._tail))
+            self._tail = b""
+        return result
 
     def _start(self) -> None:
         self._process, self._connection = spawn(
@@ -144,7 +158,7 @@ class Worker:
         except (EOFError, ConnectionError):
             how = self._stop(grace=5)
             raise InputError(f"the process {how} while loading {self.target}.{self._last_words()}") from None
-        self.info |= message | {"code": message["code"] | self.info.get("code", {})}
+        self.info |= message | {"code": self.info.get("code", {})}
         room = message["memory"] if message["device_type"] == "cpu" else SHARE_OF_FREE * free_host_bytes()
         self._next_census, self._in_children = time.monotonic() + 1, 0.0
         self._idle_bytes = self._resident_bytes()
@@ -180,6 +194,8 @@ class Worker:
         if message["kind"] == "refused":
             self._stop()
             raise InputError(message["message"])
+        if code := message.get("code"):  # a file that has changed meanwhile keeps its first hash
+            self.info["code"] = code | self.info.get("code", {})
         return message
 
     def _stop(self, grace: float = 0) -> str:
@@ -203,3 +219,20 @@ def _place_of_death(output: bytes) -> str:
     frames = _PYTHON_FRAME.findall(trace) if found else []
     frames = [frame for frame in frames if not re.search(r"/lib/python|fuzz/(hostile|launches)", frame[0])] or frames
     return f" at {Path(frames[0][0]).name}:{frames[0][1]}" if frames else ""
+
+
+def _traceback(output: bytes) -> str:
+    """The target's frames in what a fatal signal leaves, as further lines of a reason, in Python's usual order."""
+    _, found, dump = output.decode(errors="replace").rpartition("Fatal Python error")
+    threads = [part for part in dump.split("\n\n") if "(most recent call first)" in part] if found else []
+    if not threads:
+        return ""
+    # If the signal came in a thread that runs no Python, the main thread, which is listed last, says the most.
+    thread = next((each for each in threads if "Current thread" in each), threads[-1])
+    frames = [
+        traceback.FrameSummary(file, int(line), function)
+        for file, line, function in _PYTHON_FRAME.findall(thread)
+        if not _OUR_FILE.search(file)
+    ]
+    lines = traceback.format_list(frames[:_MOST_FRAMES][::-1])
+    return "\nTraceback (most recent call last):\n" + "".join(lines).rstrip() if lines else ""

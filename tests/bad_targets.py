@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import sys
 import time
 from dataclasses import replace
+from multiprocessing.connection import Connection
 
 import torch
 
@@ -95,3 +97,23 @@ def poisons_its_process_at_two_tokens(p):
     if p.tokens == 2:
         return p.x[p.topk_ids[:, 0] + 10**6] if p.x.is_cuda else ctypes.string_at(0)
     return refuses_one_token(p)
+
+
+def read_address_zero():
+    ctypes.string_at(0)
+
+
+def forks_a_helper_and_segfaults(p):
+    if not os.fork():
+        time.sleep(1000)
+    read_address_zero()
+
+
+def restarts_its_clock(p):
+    """Takes 0.4 s for each token, and after each asks for its time back, as the judging of autotune configs does."""
+    with Connection(os.dup(int(sys.argv[1]))) as parent:
+        for _ in range(p.tokens):
+            time.sleep(0.4)
+            parent.send_bytes(b'{"kind": "restart"}')
+    time.sleep(1000 * (p.tokens == 1))
+    return right(p)

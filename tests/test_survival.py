@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from moecheck import Case
+from moecheck.core.case import Split
 from moecheck.fuzz.worker import Worker
 from tests.commands import BAD, ROOT, results, start
 
@@ -83,6 +84,22 @@ def test_endless_printing_is_a_timeout_and_is_dropped(capfd):
     with Worker(f"{BAD}:prints_for_ever", timeout=1, echo=1000) as worker:
         assert worker.run(SMALL).status == "timeout"
     assert 1000 < len(capfd.readouterr().err) < 1100
+
+
+@pytest.mark.parametrize("split", [None, Split(1, 2, transport="all-reduce")], ids=["worker", "ranks"])
+def test_a_segfault_beside_a_forked_helper_is_a_crash_with_the_targets_traceback(split):
+    with Worker(f"{BAD}:forks_a_helper_and_segfaults", "cpu", timeout=30, echo=0) as worker:
+        result = worker.run(Case(2, 32, 32, 2, 1, split=split))
+    first, *rest = result.reason.splitlines()
+    assert (result.status, "SIGSEGV" in first) == ("crash", True)
+    if not split:  # two ranks write their tracebacks at once
+        functions = [line.rpartition(" in ")[2] for line in rest if line.startswith("  File")]
+        assert functions == ["forks_a_helper_and_segfaults", "read_address_zero", "string_at"]
+
+
+def test_a_restart_sets_the_clock_back_and_does_not_stop_it():
+    with Worker(f"{BAD}:restarts_its_clock", "cpu", timeout=1.5) as worker:
+        assert [worker.run(Case(tokens, 32, 32, 2, 1)).status for tokens in (5, 1)] == ["pass", "timeout"]
 
 
 def test_a_worker_that_leaks_is_replaced():
