@@ -1,5 +1,6 @@
 """A TOML file of known failures. It keeps them from failing a campaign, and complains once one is fixed."""
 
+import re
 import tomllib
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -18,6 +19,18 @@ SHIPPED, _SHIPPED_FOLDER = "shipped", Path(moecheck.__file__).parent / "targets"
 # With no example to run, an entry is taken as fixed once this many cases that meet its condition pass, and none fails.
 PASSES_TO_BE_FIXED = 20
 _KEYS = ("link", "when", "name", "status", "cause", "case")
+_MOST_CHARACTERS, _MOST_LEVELS, _LONGEST_WORD = 2**20, 8, 100
+# TOML's four kinds of string, and its comments. An unclosed string matches too, so that no text is scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r"""
+    "{3} (?: [^"\\] | \\. | "(?!"") )*+ "{0,5}
+    | '{3} (?: [^'] | '(?!'') )*+ '{0,5}
+    | " (?: [^"\\\n] | \\. )*+ "?
+    | ' [^'\n]*+ '?
+    | \# [^\n]*+
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -63,9 +76,10 @@ class Ledger:
 
     @classmethod
     def parse(cls, text: str) -> "Ledger":
+        _check_extent(text)
         try:
             data = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise InputError(f"the ledger is not valid TOML: {error}") from None
         only_known(data, ("version", "known"), "the ledger")
         if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
@@ -99,6 +113,27 @@ class Ledger:
         """Those that the cases so far have shown neither to fail nor to be fixed."""
         fixed = self.fixed()
         return [entry for entry in self.entries if not self._failures[entry.name] and entry not in fixed]
+
+
+def _check_extent(text: str) -> None:
+    """tomllib takes time and memory by the square of a key's parts, so what no ledger needs is refused before it."""
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"the ledger has {len(text):,} characters; at most {_MOST_CHARACTERS:,} are read")
+    bare = _STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
+
+    def refusal(found: re.Match[str], what: str) -> InputError:
+        line = bare.count("\n", 0, found.start()) + 1
+        return InputError(f"line {line} of the ledger has {what}, which no entry needs")
+
+    if key := re.search(rf"(?:\.[\w \t-]*+){{{_MOST_LEVELS}}}", bare):
+        raise refusal(key, f"a key of more than {_MOST_LEVELS} dotted parts")
+    if word := re.search(rf"\b\w{{{_LONGEST_WORD + 1}}}", bare):
+        raise refusal(word, f"a key or number of more than {_LONGEST_WORD} characters")
+    depth = 0
+    for bracket in re.finditer(r"[][{}]", bare):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > _MOST_LEVELS:
+            raise refusal(bracket, f"lists or tables nested more than {_MOST_LEVELS} deep")
 
 
 def _entry(table: dict[str, Any], where: str) -> Entry:
