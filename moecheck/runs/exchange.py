@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
-from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.formats import TORCH_DTYPES, dtype_name
 from moecheck.core.memory import MemoryBudget, TooLarge
 from moecheck.core.precision import Precision
 from moecheck.files.building import build
@@ -56,8 +56,8 @@ def read_any_case(path: Path) -> Case:
 
 def judge_file(case: Case, path: Path, precision: Precision, device: torch.device) -> Verdict:
     _check(case, device)
-    output, p = _read_output(path, case).to(device), build(case, device)
-    return expect_any_size(p, precision).judge(output)
+    output = _in_dtype(_in_shape(_read_output(path, case), case, path), case, path)
+    return expect_any_size(build(case, device), precision).judge(output.to(device))
 
 
 def _check(case: Case, device: torch.device) -> None:
@@ -70,9 +70,7 @@ def _check(case: Case, device: torch.device) -> None:
 
 
 def _read_output(path: Path, case: Case) -> Tensor:
-    """safetensors, .npy, or raw little-endian rows. Since numpy has no bfloat16, a .npy may hold its bits."""
-    dtype, shape = TORCH_DTYPES[case.dtype], (case.tokens, case.hidden)
-    size = case.tokens * case.hidden * case.item_bytes
+    """safetensors, .npy, or raw little-endian rows, in the shape and dtype that the file has."""
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
@@ -81,20 +79,59 @@ def _read_output(path: Path, case: Case) -> Tensor:
                     raise InputError(f"{path} must hold one tensor, or one called output; it has {len(names)}")
                 return file.get_tensor("output" if "output" in names else names[0])
         if path.suffix == ".npy":
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-            bits = dtype == torch.bfloat16 and array.dtype.itemsize == 2 and array.dtype.kind in "iuV"
-            tensor = torch.from_numpy(np.array(array.view(np.int16) if bits else array))
-            return tensor.view(dtype) if bits else tensor
+            array: np.ndarray = np.lib.format.open_memmap(path, "r")
+            if array.dtype.kind == "V" and array.dtype.itemsize == 2:  # how numpy saves the bfloat16 of ml_dtypes
+                array = array.view(np.int16)
+            return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
         if path.suffix in (".pt", ".pth", ".pkl"):
             raise InputError(f"{path} is a pickle, which is never opened; save the output as .safetensors")
-        if (found := path.stat().st_size) != size:
-            raise InputError(f"{path} has {found} bytes; a raw {list(shape)} of {case.dtype} has {size}")
-        return (
-            torch.from_numpy(np.fromfile(path, np.int16)).view(dtype).view(shape)
-            if size
-            else torch.empty(shape, dtype=dtype)
-        )
+        return _read_raw(path, case)
     except InputError:
         raise
     except (SafetensorError, OSError, ValueError, TypeError, EOFError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _read_raw(path: Path, case: Case) -> Tensor:
+    """The file's size tells the case's own dtype from a wider one."""
+    count, size = case.tokens * case.hidden, path.stat().st_size
+    for dtype in (TORCH_DTYPES[case.dtype], torch.float32, torch.float64):
+        if size == count * dtype.itemsize:
+            return torch.from_file(str(path), size=count, dtype=dtype).clone()
+    raise InputError(
+        f"{path} has {size} bytes; a raw {[case.tokens, case.hidden]} of {case.dtype} has {count * case.item_bytes}"
+    )
+
+
+def _in_shape(saved: Tensor, case: Case, path: Path) -> Tensor:
+    """[T, H] from any shape that keeps the rows in order: flat, or with the tokens over several axes."""
+    shape, wanted = list(saved.shape), [case.tokens, case.hidden]
+    is_flat, ends_in_rows = saved.squeeze().ndim <= 1, shape[-1:] == [case.hidden]
+    if saved.numel() == case.tokens * case.hidden and (is_flat or ends_in_rows):
+        return saved.reshape(wanted)
+    advice = "Transpose it" if shape[-2:] == wanted[::-1] else "Is it the output of another case?"
+    raise InputError(f"{path} has the shape {shape}, and the case's output is {wanted}, a row for each token. {advice}")
+
+
+def _in_dtype(saved: Tensor, case: Case, path: Path) -> Tensor:
+    """numpy has no bfloat16, so an output may come as its 16 bits, or widened. Nothing is ever rounded here."""
+    dtype, name = TORCH_DTYPES[case.dtype], dtype_name(saved.dtype)
+    if saved.dtype == dtype:
+        return saved
+    if saved.dtype in (torch.int16, torch.uint16) and dtype.itemsize == 2:
+        return saved.view(dtype)
+    if saved.dtype not in (torch.float32, torch.float64):
+        raise InputError(
+            f"{path} holds {name}, and the case's output is {case.dtype}. Save it in that dtype, or widened to float64"
+            + " or float32" * (dtype.itemsize == 2)
+        )
+    output = saved.to(dtype)
+    inexact = (output.to(saved.dtype) != saved) & ~saved.isnan()
+    if inexact.any():
+        token, column = divmod(int(inexact.flatten().byte().argmax()), case.hidden)
+        raise InputError(
+            f"{path} holds {name}, and {int(inexact.sum()):,} of its values are not {case.dtype} numbers, such as "
+            f"{float(saved[token, column]):.17g} at [{token}, {column}]. Round the output to {case.dtype}, as the kernel "
+            "must, before saving it"
+        )
+    return output
