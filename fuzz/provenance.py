@@ -1,19 +1,27 @@
 """Exactly which code a run judged."""
 
-import hashlib
 import importlib.metadata
+import os
 import platform
+import re
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import moecheck
 from moecheck.core.loading import registered_targets
+from moecheck.fuzz.code_hashes import code_hash, installed_files
 
-_LIBRARIES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
-_NATIVE = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".ptx")
+_PACKAGES = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "platlib"))
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_SOURCES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp")
+_NATIVE = (*_SOURCES, ".ptx")
+_SHARED_LIBRARY = re.compile(r" (/.*\.so[.\d]*)(?: \(deleted\))?$", re.MULTILINE)  # a line of /proc/self/maps
+# The driver belongs to the device. What Triton and torch.compile generate follows from code that has a hash.
+_IGNORED = re.compile(r"/(libcuda\.so|libnvidia-|__triton_launcher\.|(cuda|hip)_utils\.cpython|torchinductor_)")
 
 
 def versions() -> dict[str, str]:
@@ -32,27 +40,73 @@ def _installed_from_source() -> set[str]:
     return names
 
 
-class LoadedCode:
-    """Made before a target is loaded, it follows the target's package and all that did not come from an index."""
+def _shared_libraries() -> set[str]:
+    """Those that this process has mapped, whoever loaded them."""
+    return set(_SHARED_LIBRARY.findall(os.fsdecode(Path("/proc/self/maps").read_bytes())))
 
-    def __init__(self, target: str) -> None:
+
+class LoadedCode:
+    """Made before a target is loaded, it follows all code that the process loads from then on, and torch and Triton.
+
+    The target's package, and all that did not come from an index, has a hash for each file. Any other installed
+    distribution has one hash, under the path of its `.dist-info` folder.
+
+    `announce` gets the hashes whenever Python is about to run a new file, which may crash before anyone asks for them.
+    """
+
+    def __init__(self, target: str, announce: Callable[[dict[str, str]], None] = lambda _: None) -> None:
         self._place = registered_targets().get(target, target).rpartition(":")[0]
         self._packages = {self._place.split(".")[0], *_installed_from_source()}
-        self._seen = set(sys.modules)
+        self._announce, self._pid = announce, os.getpid()
+        self._installed = installed_files()
+        self._modules = set(sys.modules) - {"torch", "triton"}
+        self._files = _shared_libraries()
         self._hashes: dict[str, str] = {}
+        sys.addaudithook(self._on_event)
 
     def hashes(self) -> dict[str, str]:
-        """The SHA-256 of each module's file, and of the C and CUDA files beside it, as first seen."""
-        for name in set(sys.modules) - self._seen:
-            self._seen.add(name)
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if not isinstance(file, str) or not (path := Path(file).resolve()).is_file():
-                continue
-            if name.split(".")[0] in self._packages or not any(map(path.is_relative_to, _LIBRARIES)):
-                native = (each for each in path.parent.iterdir() if each.suffix in _NATIVE and each.is_file())
-                for source in (each for each in (path, *native) if str(each) not in self._hashes):
-                    self._hashes[str(source)] = hashlib.sha256(source.read_bytes()).hexdigest()
+        """Of modules, shared libraries, and the C and CUDA files that were read or lie beside a module, as first seen."""
+        for name in set(sys.modules) - self._modules:
+            self._modules.add(name)
+            if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
+                self._add(file, is_module=True)
+        for file in _shared_libraries():
+            self._add(file, is_module=False)
         return dict(sorted(self._hashes.items()))
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Python calls this very often, and whatever it raises is raised in the target."""
+        if event == "exec":
+            file = getattr(arguments[0], "co_filename", None)
+        elif event == "import":
+            file = arguments[1]  # None but for an extension module
+        elif event == "ctypes.dlopen":  # which torch.ops.load_library calls too
+            file = arguments[0]
+        elif event == "open" and arguments[1] == "r" and str(arguments[0]).endswith(_SOURCES):  # to be compiled
+            file = arguments[0]
+        else:
+            return
+        if isinstance(file, str | bytes | os.PathLike) and os.getpid() == self._pid:
+            known = len(self._hashes)
+            self._add(os.fsdecode(file), is_module=event in ("exec", "import"))
+            if len(self._hashes) > known:
+                self._announce(dict(self._hashes))
+
+    def _add(self, file: str, is_module: bool) -> None:
+        if file in self._files or _IGNORED.search(file) or not os.path.isfile(file):
+            return
+        self._files.add(file)
+        path = Path(os.path.realpath(file))
+        package = next((path.relative_to(each).parts[0] for each in _PACKAGES if path.is_relative_to(each)), None)
+        if package is None and path.is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in path.parts:
+            return
+        if is_module and (package is None or package.split(".")[0] in self._packages):
+            followed = [path, *(each for each in path.parent.glob("*") if each.suffix in _NATIVE and each.is_file())]
+        else:
+            followed = [self._installed.get(str(path), path)]
+        for each in followed:
+            if str(each) not in self._hashes:
+                self._hashes[str(each)] = code_hash(each)
 
     def commit(self, source: str | None = None) -> dict[str, Any]:
         """The commit of the repository that tracks `source` or the target's file, and whether it has changes."""

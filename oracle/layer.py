@@ -149,7 +149,9 @@ class Expectation:
             reason = f"a correct kernel may overflow or meet NaN on tokens {tokens_named}; the others are right"
             return replace(verdict, status="inconclusive", reason=reason)
         if not sound:
-            return replace(verdict, status="inconclusive", reason="the oracle found no finite limit for one of its tests")
+            return replace(
+                verdict, status="inconclusive", reason="the oracle found no finite limit for one of its tests"
+            )
         if self._blindness:
             return replace(verdict, status="inconclusive", reason=self._blindness)
         return replace(verdict, adapter_effects=self._adapter_effects)

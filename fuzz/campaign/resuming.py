@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.core.case import Case
+from moecheck.fuzz.code_hashes import has_changed, target_hashes
 from moecheck.fuzz.record import read_case
 
 
@@ -20,19 +21,18 @@ def obstacle(old: dict[str, Any], new: dict[str, Any]) -> str:
     for name, value in new["settings"].items():
         if old["settings"].get(name) != value and not (name == "seed" and value is None):
             return f"its {name} was different"
-    for name in ("device", "versions", "supports", "commit", "target_notes"):
+    for name in ("device", "versions", "supports", "commit", "target_notes", "precision"):
         if old.get(name) != new.get(name):
             return f"its {name} differed"
     for file, digest in old["code"].items():
-        path = Path(file)
-        if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
-            return f"{path.name} has changed"
+        if has_changed(Path(file), digest):
+            return f"{Path(file).name.removesuffix('.dist-info')} has changed"
     return "" if old.get("fingerprint") == new["fingerprint"] else "it loaded other code"
 
 
 def fingerprint(code: dict[str, str]) -> str:
     """Of the files that loading the target reads, wherever they lie."""
-    return hashlib.sha256("".join(sorted(code.values())).encode()).hexdigest()[:16]
+    return hashlib.sha256("".join(sorted(target_hashes(code))).encode()).hexdigest()[:16]
 
 
 def saved_cases(folder: Path) -> Iterator[Case]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
+from moecheck.fuzz.code_hashes import target_hashes
 from moecheck.reports.drift import TOO_FEW, accuracy_changes
 from moecheck.reports.failures import grouped, unsaved
 from moecheck.reports.rows import Row, Run
@@ -119,7 +120,7 @@ def _listed(rows: list[Row], run: Run) -> list[dict[str, Any]]:
 
 def _is_same_code(run: Run, baseline: Run) -> bool:
     """A run may load a few files more, as it needs them. But code that differs has a file that each lacks."""
-    ours, theirs = ({str(digest) for digest in each.table("code").values()} for each in (run, baseline))
+    ours, theirs = (set(target_hashes(each.table("code"))) for each in (run, baseline))
     names = {(each.text("target") or "").rpartition(":")[2] for each in (run, baseline)}
     return len(names) == 1 and (ours <= theirs or theirs <= ours)
 
