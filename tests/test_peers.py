@@ -31,6 +31,8 @@ def test_transformers_with_peft(name, device, budget):
     cases = [
         Case(9, 64, 32, 4, 2, ranks=(4, 8), disabled=(0,), shared_a=True, relations=True),
         Case(9, 32, 64, 4, 2, "float16", activation="swiglu_oai", bias=True, ranks=(8,), shared_a=True),
+        Case(3, 32, 32, 1, 1, activation="swiglu_oai", ranks=(8,), shared_a=True),  # to PEFT, one expert is a Linear
+        Case(3, 64, 32, 1, 1, ranks=(8,), shared_a=True),
     ]
     cases += [Case(6, 32, 32, 4, 2, ranks=(4,), shared_a=True, split=Split(2, 2))] * (name != "transformers")
     results = [run_case(case, load_target(name), device, budget) for case in cases]

@@ -81,9 +81,26 @@ class Layer:
             "down_proj": (down.lora_a[slot], down.lora_b[slot]),
         }
         for wrapper in (each for each in holder.modules() if hasattr(each, "parameter_name")):
-            a, b = factors[str(wrapper.parameter_name)]  # A is blocked by expert, and B interleaved
-            wrapper.get_parameter("lora_A.default.weight").data = a.flatten(0, 1)
-            wrapper.get_parameter("lora_B.default.weight").data = b.permute(1, 2, 0).flatten(1)
+            a, b = factors[str(wrapper.parameter_name)]
+            if _adds_transposed(wrapper, a) != self._is_gpt_oss:  # gpt-oss keeps its weights as [E, inputs, outputs]
+                a, b = b.mT, a.mT
+            _set_factors(wrapper, a, b)
+
+
+def _set_factors(wrapper: Any, a: Tensor, b: Tensor) -> None:
+    """From [E, R, inputs] and [E, outputs, R]. PEFT's A is blocked by expert, and its B interleaved."""
+    wrapper.get_parameter("lora_A.default.weight").data = a.flatten(0, 1)
+    wrapper.get_parameter("lora_B.default.weight").data = b.permute(1, 2, 0).flatten(1)
+
+
+def _adds_transposed(wrapper: Any, a: Tensor) -> bool:
+    """Whether PEFT adds (B·A)ᵀ to the weight, or B·A. That depends on its version, and on whether E is 1.
+
+    It is asked with 2 inputs and 3 outputs, since a square weight would take either without complaint.
+    """
+    E, R, _ = a.shape
+    _set_factors(wrapper, a.new_zeros(E, R, 2), a.new_zeros(E, 3, R))
+    return wrapper.get_delta_weight("default").shape[-2:] == (2, 3)
 
 
 _SUPPORTS = Supports(
