@@ -65,7 +65,7 @@ class LoadedCode:
         sys.addaudithook(self._on_event)
 
     def hashes(self) -> dict[str, str]:
-        """Of modules, shared libraries, and the C and CUDA files that were read or lie beside a module, as first seen."""
+        """Of modules, shared libraries, and C and CUDA files that were read or lie beside a module, as first seen."""
         for name in set(sys.modules) - self._modules:
             self._modules.add(name)
             if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
@@ -82,8 +82,8 @@ class LoadedCode:
             file = arguments[1]  # None but for an extension module
         elif event == "ctypes.dlopen":  # which torch.ops.load_library calls too
             file = arguments[0]
-        elif event == "open" and arguments[1] == "r" and str(arguments[0]).endswith(_SOURCES):  # to be compiled
-            file = arguments[0]
+        elif event == "open" and arguments[1] == "r":  # a source that is read is about to be compiled
+            file = arguments[0] if str(arguments[0]).endswith(_SOURCES) else None
         else:
             return
         if isinstance(file, str | bytes | os.PathLike) and os.getpid() == self._pid:

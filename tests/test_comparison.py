@@ -223,11 +223,7 @@ def test_the_workflow_finds_a_bug_and_leaves_the_work_tree_alone(tmp_path):
     assert [subprocess.call(["bash", "-ec", command], cwd=work, env=env) for command in commands] == [1, 0, 0]
     posted = (tmp_path / "posted").read_text()
     assert posted == (tmp_path / "summary").read_text()
-    for words in (
-        "**Newly failing**: `bias missing`",
-        "the time, as a geometric mean",
-        git(work, "rev-parse", "HEAD^")[:12],
-    ):
+    for words in ("**New failure** in ", "the time, as a geometric mean", git(work, "rev-parse", "HEAD^")[:12]):
         assert words in posted
     assert (work / "my_kernel.py").read_text() == "unsaved work"
     assert git(work, "status", "--porcelain").split() == ["M", "my_kernel.py", "??", "moecheck-report/"]

@@ -143,7 +143,11 @@ def test_a_damaged_record_gives_a_report_or_an_input_error(data, value, passes, 
     folder = record(tmp_path_factory.mktemp("run"), passes[:1])
     line, facts = (json.loads((folder / name).read_text()) for name in ("results.jsonl", "run.json"))
     holder = data.draw(st.sampled_from([line, line["case"], line["accuracy"], facts]))
-    holder[data.draw(st.sampled_from([*holder, *["coverage", "versions", "notes"] * (holder is facts)]))] = value
+    holder[
+        data.draw(
+            st.sampled_from([*holder, *["coverage", "versions", "notes", "precisions", "configs"] * (holder is facts)])
+        )
+    ] = value
     (folder / "results.jsonl").write_text(json.dumps(line) + "\n")
     (folder / "run.json").write_text(json.dumps(facts))
     try:

@@ -1,5 +1,6 @@
 """`moecheck report` and `moecheck compare`."""
 
+import functools
 import gc
 import itertools
 import sys
@@ -125,13 +126,14 @@ def _files_in(folder: Path | None) -> dict[str, Path]:
 def _deliver(made: "Report", files: dict[str, Path], quiet: bool = False) -> None:
     """Standard output gets the Markdown, unless `quiet`, or it was asked for by name."""
     printed = [name for name, path in files.items() if str(path) == "-"] or ["markdown"] * (not quiet)
+    render = functools.cache(lambda name: getattr(made, name)())
     for name, path in files.items():
         if str(path) == "-":
             continue
         if path.name in ("run.json", "results.jsonl"):
             raise InputError(f"--{name} {path} would overwrite a run's record")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(getattr(made, name)(), encoding="utf-8")
+        path.write_text(render(name), encoding="utf-8")
         remark(f"wrote   {path}")
     for name in printed:
-        sys.stdout.buffer.write(getattr(made, name)().encode())
+        sys.stdout.buffer.write(render(name).encode())

@@ -9,7 +9,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
 from moecheck.fuzz.code_hashes import target_hashes
 from moecheck.reports.drift import TOO_FEW, accuracy_changes
-from moecheck.reports.failures import grouped, unsaved
+from moecheck.reports.failures import failures, grouped, unsaved
 from moecheck.reports.rows import Row, Run
 from moecheck.reports.summary import describe, incompleteness
 
@@ -17,7 +17,8 @@ _OUTCOMES = ("newly_failing", "no_longer_judged", "fixed", "still_failing", "bit
 _MOST_LISTED, _MOST_ABSENT = 100, 0.5
 
 
-def compare(run: Run, baseline: Run) -> dict[str, Any]:
+def compare(run: Run, baseline: Run) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The comparison, and the run's failures, each with the number of its cases that are newly failing."""
     by_target = any(row.target for each in (run, baseline) for row in each.rows[:1])
     before, after = _by_case(baseline, by_target), _by_case(run, by_target)
     earlier = {row: before[key] for key, row in after.items() if key in before}
@@ -41,14 +42,20 @@ def compare(run: Run, baseline: Run) -> dict[str, Any]:
         doubts.append(stale)
         counts["not_compared"] += counts["bit_identical"]
         counts["bit_identical"] = None
-    worse = counts["newly_failing"] or lost or any(each["change"] == "less accurate" for each in accuracy)
+    looser = _looser_contracts(run, baseline)
+    found = failures(run, outcomes["newly_failing"])
+    new = [each | {"cases": each["newly_failing"]} for each in found if each["newly_failing"]]
+    excused = _listed([row for row in outcomes["newly_failing"] if row.known is not None], run)
+    new += [each | {"newly_failing": each["cases"], "in_ledger": True} for each in excused]
+    worse = counts["newly_failing"] or lost or looser or any(each["change"] == "less accurate" for each in accuracy)
     same = ["Both runs loaded the same code."] * (not stale and _is_same_code(run, baseline))
-    return {
+    comparison = {
         "status": "regression" if worse else "not compared" if doubts else "no regression",
         "baseline": describe(baseline),
         "warnings": doubts + same + _differences(run, baseline, counts),
         "counts": counts,
-        "newly_failing": _listed(outcomes["newly_failing"], run),
+        "newly_failing": new[:_MOST_LISTED],
+        "looser_contract": looser,
         "fixed": _listed([earlier[row] for row in outcomes["fixed"]], baseline),
         "no_longer_judged": [
             {"label": str(row.case), "status": status, "reason": reason} for row, status, reason in lost[:_MOST_LISTED]
@@ -56,6 +63,15 @@ def compare(run: Run, baseline: Run) -> dict[str, Any]:
         "accuracy": accuracy,
         "speed": _speed(passing),
     }
+    return comparison, found
+
+
+def _looser_contracts(run: Run, baseline: Run) -> list[str]:
+    """A pass under a looser contract says less. Two runs of one target each are paired, whatever their names."""
+    ours, theirs = run.contracts(), baseline.contracts()
+    if len(ours) == len(theirs) == 1:
+        return next(iter(ours.values())).looser_than(*theirs.values())
+    return [f"{name}: {way}" for name in ours if name in theirs for way in ours[name].looser_than(theirs[name])]
 
 
 def _doubts(run: Run, baseline: Run, has_pairs: bool, accuracy: list[dict[str, Any]]) -> Iterator[str]:

@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from moecheck.core.precision import Precision
 from moecheck.reports.blocks import Block, Code, Fold, Heading, Items, Listing, Paragraph, Strong, Table, Text, showable
 
-_OPEN_FAILURES, _WIDTH = 3, 110
+_OPEN_FAILURES, _OPEN_NOTES, _OPEN_CHANGES, _WIDTH = 3, 6, 3, 110
 _TITLES = {"weight_format": "weights", "adapters": "adapters", "split": "split", "target": "target"}
-_FIGURES = ["passed", "failed", "budget used", "abs. error", "rel. error", "ULPs", "adapter error seen"]
+_FIGURES = ["passed", "failed", "budget used", "abs. error", "rel. error", "ULPs", "adapter error caught"]
 _LEGEND = (
+    "T tokens, E experts, k per token, H hidden, I intermediate, L adapters, R LoRA rank. "
+    "The contract says where a kernel may round."
+)
+_ACCURACY_LEGEND = (
     "Of the cases that passed: the largest share of the rounding budget, where 100% fails; the largest absolute error; "
     "the median relative error; the most ULPs; and the smallest error in an adapter's term that would have failed."
 )
@@ -33,27 +38,32 @@ _OUTCOMES = {
 
 
 def opening(report: dict[str, Any], most: int) -> list[Block]:
-    """The verdict, what it rests on, and the comparison."""
+    """One screen: the verdict, what it rests on, what changed, and the failures."""
     run, comparison, verdict = report["run"], report["comparison"], report["verdict"]
     title = verdict["status"].upper() + (f", {_headline(comparison)}" if comparison else "")
-    basis: list[Text] = [[Strong("Why no pass: "), Code(reason)] for reason in verdict["reasons"][:most]]
-    basis += [[Strong("Target: "), *_identity(run)]]
-    basis += [[Strong("Baseline: "), *_identity(comparison["baseline"])]] if comparison else []
-    basis += [[Strong("Device: "), *_device(run)], [Strong("Cases: "), _cases(report)]]
-    basis += [[Strong("Triton kernels launched: "), *_kernels(report["kernels"], most)]]
-    basis += [[Strong("Note: "), Code(note)] for note in run["notes"][:most]]
-    own_notes = [note for note in comparison["baseline"]["notes"] if note not in run["notes"]] if comparison else []
-    basis += [[Strong("Note on the baseline: "), Code(note)] for note in own_notes[:most]]
-    basis += [[Strong("Known failure: "), Code(name), f" ×{n:,}"] for name, n in list(report["known"].items())[:most]]
-    blocks: list[Block] = [Heading(f"moecheck: {title}", 1), Items(basis)]
-    if reasons := report["not_judged"]:
-        lines = _some(reasons, most, lambda each: [f"{each['status']} ×{each['cases']:,}: ", Code(each["reason"])])
-        blocks.append(Fold("Why cases were not judged", [lines]))
-    return blocks + (list(_comparison(comparison, most)) if comparison else [])
+    against = [", against ", *_identity(comparison["baseline"])] if comparison else []
+    lines: list[Text] = [[Strong("Why no pass: "), Code(reason)] for reason in verdict["reasons"][:most]]
+    lines.append([Strong("Target: "), *_identity(run), *against])
+    lines.append([Strong("Cases: "), _cases(report), ", on ", Code(run["device"] or "an unknown device")])
+    lines += _contracts(run, "Contract: ", most)
+    if comparison:
+        lines += _changes(comparison, most)
+    if known := report["known"]:
+        lines.append([Strong("Known failures: "), *_counted(known, min(most, _OPEN_FAILURES))])
+    lines += _some(_notes(run), min(most, _OPEN_NOTES), lambda note: [Strong("Note: "), Code(note)]).items
+    return [Heading(f"moecheck: {title}", 1), Items(lines), *_failures(report, most), Paragraph(_LEGEND)]
 
 
 def details(report: dict[str, Any], most: int) -> list[Block]:
-    return [*_accuracy(report["accuracy"], most), *_failures(report["failures"], most), *_tolerances(report, most)]
+    """The rest, folded."""
+    sections = {
+        "Before and after": _comparison(report["comparison"], most) if report["comparison"] else (),
+        _accuracy_title(report["accuracy"]): _accuracy(report["accuracy"], most),
+        "Tolerances to paste": _tolerances(report, most),
+        "Kernels, libraries and notes": _background(report, most),
+        "Why cases were not judged": _not_judged(report["not_judged"], most),
+    }
+    return [Fold(title, blocks) for title, section in sections.items() if (blocks := list(section))]
 
 
 def coverage(report: dict[str, Any], most: int) -> list[Block]:
@@ -71,6 +81,7 @@ def _headline(comparison: dict[str, Any]) -> str:
         parts = [
             f"{counts[name]:,} {_OUTCOMES[name]}" for name in ("newly_failing", "no_longer_judged") if counts[name]
         ]
+        parts += ["a looser contract"] * bool(comparison["looser_contract"])
         parts += ["less accurate"] * any(each["change"] == "less accurate" for each in comparison["accuracy"])
         return f"with a REGRESSION: {', '.join(parts)}"
     if comparison["status"] == "not compared":
@@ -87,9 +98,38 @@ def _identity(run: dict[str, Any]) -> list[str]:
     return [Code(run["target"] or "unknown"), *where, " with uncommitted changes" * bool(run["dirty"])]
 
 
-def _device(run: dict[str, Any]) -> list[str]:
-    libraries = ", ".join(f"{name} {run['versions'][name]}" for name in ("torch", "triton") if name in run["versions"])
-    return [Code(run["device"] or "unknown"), *([" with ", Code(libraries)] if libraries else [])]
+def _contracts(run: dict[str, Any], label: str, most: int) -> list[Text]:
+    contracts = run["precisions"]
+    if not contracts:
+        return [[Strong(label), "not recorded"]]
+
+    def line(target: str) -> Text:
+        whose = [Code(target), ": "] if len(contracts) > 1 else []
+        return [Strong(label), *whose, str(Precision.from_dict(contracts[target]))]
+
+    return _some(list(contracts), most, line).items
+
+
+def _notes(run: dict[str, Any]) -> list[str]:
+    """moecheck's own, which may qualify the verdict."""
+    return [note for note in run["notes"] if note not in run["target_notes"]]
+
+
+def _changes(comparison: dict[str, Any], most: int) -> Iterator[Text]:
+    if looser := comparison["looser_contract"]:
+        yield [Strong("Looser contract than the baseline's: "), Code("; ".join(looser))]
+    counts = comparison["counts"]
+    outcomes = ", ".join(f"{counts[key]:,} {name}" for key, name in _OUTCOMES.items() if counts[key])
+    yield [Strong("Since the baseline: "), outcomes or "no case in common"]
+    moved = [each for each in comparison["accuracy"] if each["change"] in ("less accurate", "more accurate")]
+    moved.sort(key=lambda each: each["change"] != "less accurate")
+    if moved:
+        said = [f"{each['change']} in {each['group']} ({each['ratio']:.3g}× the error)" for each in moved]
+        yield [Strong("Accuracy: "), "; ".join(said[:_OPEN_CHANGES]), _more(len(said) - _OPEN_CHANGES)]
+    if speed := comparison["speed"]:
+        yield [Strong("Speed: "), f"{speed['ratio']:.2f}× the time, as a geometric mean over {speed['timed']:,} cases"]
+    for warning in comparison["warnings"][:most]:
+        yield [Strong("Warning: "), Code(warning)]
 
 
 def _cases(report: dict[str, Any]) -> str:
@@ -101,26 +141,49 @@ def _cases(report: dict[str, Any]) -> str:
     return said + f"; {report['sampled']:,} judged on a sample of their tokens" * bool(report["sampled"])
 
 
-def _kernels(launches: dict[str, int], most: int) -> list[str]:
-    parts = [part for name, cases in list(launches.items())[:most] for part in (", ", Code(name), f" ×{cases:,}")]
-    return [*parts[1:], f" and {len(launches) - most} more" * (len(launches) > most)] if parts else ["none"]
+def _counted(cases: dict[str, int], most: int) -> list[str]:
+    parts = [part for name, count in list(cases.items())[:most] for part in (", ", Code(name), f" ×{count:,}")]
+    return [*parts[1:], _more(len(cases) - most)] if parts else ["none"]
+
+
+def _more(count: int) -> str:
+    return f" and {count:,} more" if count > 0 else ""
+
+
+def _background(report: dict[str, Any], most: int) -> Iterator[Block]:
+    run, comparison, versions = report["run"], report["comparison"], report["run"]["versions"]
+    lines: list[Text] = [[Strong("Triton kernels launched: "), *_counted(report["kernels"], most)]]
+    for kernel, configs in list(report["configs"].items())[:most]:
+        lines.append([Strong("Autotune configs judged: "), Code(kernel), " with ", *_counted(configs, most)])
+    if libraries := ", ".join(f"{name} {versions[name]}" for name in ("torch", "triton") if name in versions):
+        lines.append([Strong("Libraries: "), Code(libraries)])
+    if len(report["known"]) > _OPEN_FAILURES:
+        lines.append(
+            [Strong("More known failures: "), *_counted(dict([*report["known"].items()][_OPEN_FAILURES:]), most)]
+        )
+    notes = [*_notes(run)[min(most, _OPEN_NOTES) :], *run["target_notes"]]
+    lines += _some(notes, most, lambda note: [Strong("Note: "), Code(note)]).items
+    if comparison:
+        baseline = comparison["baseline"]
+        if list(baseline["precisions"].values()) != list(run["precisions"].values()):
+            lines += _contracts(baseline, "The baseline's contract: ", most)
+        notes = [note for note in baseline["notes"] if note not in run["notes"]]
+        lines += _some(notes, most, lambda note: [Strong("Note on the baseline: "), Code(note)]).items
+    yield Items(lines)
+
+
+def _not_judged(reasons: list[dict[str, Any]], most: int) -> Iterator[Block]:
+    if reasons:
+        yield _some(reasons, most, lambda each: [f"{each['status']} ×{each['cases']:,}: ", Code(each["reason"])])
 
 
 def _comparison(comparison: dict[str, Any], most: int) -> Iterator[Block]:
-    yield Heading("Before and after")
-    for warning in comparison["warnings"]:
-        yield Listing(_wrapped(f"Warning: {warning}"))
-    counts = comparison["counts"]
-    yield Paragraph(
-        "Cases: " + (", ".join(f"{counts[k]:,} {name}" for k, name in _OUTCOMES.items() if counts[k]) or "none") + "."
-    )
-    if comparison["newly_failing"]:
-        yield from _each_failure("Newly failing", comparison["newly_failing"], most)
     if fixed := comparison["fixed"]:
-        yield Fold("What was fixed", [_some(fixed, most, lambda each: [f"×{each['cases']:,}: ", Code(each["reason"])])])
+        yield Paragraph(Strong("Fixed"))
+        yield _some(fixed, most, lambda each: [f"×{each['cases']:,}: ", Code(each["reason"].partition("\n")[0])])
     if lost := comparison["no_longer_judged"]:
-        lines = _some(lost, most, lambda each: [Code(each["label"]), f" {each['status']}: ", Code(each["reason"])])
-        yield Fold("What is no longer judged", [lines])
+        yield Paragraph(Strong("No longer judged"))
+        yield _some(lost, most, lambda each: [Code(each["label"]), f" {each['status']}: ", Code(each["reason"])])
     if changes := comparison["accuracy"]:
         rows: list[list[Text]] = [
             [
@@ -151,9 +214,12 @@ def _speed(speed: dict[str, Any], most: int) -> Iterator[Block]:
         ]
         for each in speed["cases"][: 2 * most]
     ]
-    table = Table(["case", "speed", "before, µs", "after, µs", "time"], rows, 2)
-    said = f"It takes {speed['ratio']:.2f}× the time, as a geometric mean over {speed['timed']:,} cases"
-    yield from (Paragraph(f"{said}."), table) if len(rows) <= 6 else (Fold(said, [table]),)
+    yield Table(["case", "speed", "before, µs", "after, µs", "time"], rows, 2)
+
+
+def _accuracy_title(groups: list[dict[str, Any]]) -> str:
+    used = [each["budget_used"] for each in groups if each["budget_used"] is not None]
+    return f"Accuracy: the passing cases use up to {max(used):.0%} of their rounding budget" if used else "Accuracy"
 
 
 def _accuracy(groups: list[dict[str, Any]], most: int) -> Iterator[Block]:
@@ -168,43 +234,80 @@ def _accuracy(groups: list[dict[str, Any]], most: int) -> Iterator[Block]:
 
     if not groups:
         return
-    yield Heading("Accuracy")
     yield Table(["dtype", *_FIGURES], [[each["name"], *figures(each)] for each in groups if each["by"] == "dtype"])
-    yield Paragraph(_LEGEND)
-    tables: list[Block] = []
+    yield Paragraph(_ACCURACY_LEGEND)
     for by, title in _TITLES.items():
         if chosen := [each for each in groups if each["by"] == by][: 2 * most]:
             rows: list[list[Text]] = [[Code(each["name"]), each["precision"], *figures(each)] for each in chosen]
-            tables.append(Table([title, "dtype", *_FIGURES], rows, 2))
-    yield Fold("By weight format, adapters and split", tables)
+            yield Table([title, "dtype", *_FIGURES], rows, 2)
 
 
-def _failures(failures: list[dict[str, Any]], most: int) -> Iterator[Block]:
-    if failures:
-        yield Heading("Failures")
-        yield from _each_failure("", failures, most)
+def _failures(report: dict[str, Any], most: int) -> Iterator[Block]:
+    """Each failure once. The first few are open, unless the baseline has them too."""
+    chief, older = report["failures"], []
+    if comparison := report["comparison"]:
+        older = [each for each in chief if not each["newly_failing"]]
+        chief = [each for each in chief if each["newly_failing"]]
+        chief += [each for each in comparison["newly_failing"] if "in_ledger" in each]
+    shown = chief[: min(most, _OPEN_FAILURES)]
+    for each in shown:
+        yield _failure_title(each)
+        yield Listing("\n".join(_failure_lines(each)))
+    if shown:
+        listings: list[Block] = [Listing("\n".join([each["label"], *_failure_rest(each)])) for each in shown]
+        has_traceback = any("\n" in each["reason"] for each in shown)
+        yield Fold("Tracebacks, and those cases in full" if has_traceback else "Those cases in full", listings)
+    if further := chief[len(shown) :]:
+        yield _folded_failures("More new failures" if comparison else "More failures", further, most)
+    if older:
+        yield _folded_failures("Older failures, which the baseline has too", older, most)
 
 
-def _each_failure(title: str, failures: list[dict[str, Any]], most: int) -> Iterator[Block]:
-    def blocks(each: dict[str, Any]) -> Iterator[Block]:
-        cause = [": ", Code(each["cause"])] if each["cause"] else []
-        flaky = f"; flaky, in {each['flaky']:.0%} of runs" if each["flaky"] else ""
-        yield Paragraph([Strong(title or each["status"].capitalize()), *cause, f" (×{each['cases']:,}{flaky})"])
-        lines = [each["label"] + (f"    shrunk from {each['shrunk_from']}" if each["shrunk_from"] else "")]
-        lines += [_wrapped(each["reason"]), "", showable(each["replay"], 1500)]
-        yield Listing("\n".join(lines + [f"# {showable(json.dumps(each['case']), 600)}"] * (not title)))
-
-    yield from (block for each in failures[: min(most, _OPEN_FAILURES)] for block in blocks(each))
-    if folded := [block for each in failures[_OPEN_FAILURES:most] for block in blocks(each)]:
-        yield Fold(f"{len(folded) // 2} more", folded)
+def _folded_failures(title: str, failures: list[dict[str, Any]], most: int) -> Fold:
+    blocks: list[Block] = []
+    for each in failures[:most]:
+        blocks += [_failure_title(each), Listing("\n".join([*_failure_lines(each), *_failure_rest(each)]))]
     if len(failures) > most:
-        yield Paragraph(f"The JSON report has {len(failures) - most:,} more.")
+        blocks.append(Paragraph(f"The JSON report has {len(failures) - most:,} more."))
+    return Fold(f"{title}: {len(failures):,}, in {_case_count(sum(each['cases'] for each in failures))}", blocks)
+
+
+def _failure_title(failure: dict[str, Any]) -> Paragraph:
+    kind, new = "failure" if failure["status"] == "fail" else failure["status"], failure.get("newly_failing")
+    name = kind.capitalize() if new is None else f"New {kind}" if new else f"Older {kind}"
+    said = [Strong(name), f" in {_case_count(failure['cases'])}"]
+    if new and new < failure["cases"]:
+        said.append(f", {new:,} of them newly failing")
+    if failure["flaky"]:
+        said.append(f" (flaky, in {failure['flaky']:.0%} of runs)")
+    if "in_ledger" in failure:
+        said.append(" (in the ledger)")
+    for separator, words in zip((": ", ", "), filter(None, (failure["cause"], failure["condition"])), strict=False):
+        said += [separator, Code(words)]
+    return Paragraph(said)
+
+
+def _failure_lines(failure: dict[str, Any]) -> list[str]:
+    """The smallest case, the reason's first line, and the command that shows it again."""
+    return [failure["label"], _wrapped(failure["reason"].partition("\n")[0]), showable(failure["replay"], 1500)]
+
+
+def _failure_rest(failure: dict[str, Any]) -> list[str]:
+    lines = [f"case: {showable(json.dumps(failure['case']), 600)}"]
+    if failure["shrunk_from"]:
+        lines.append(f"shrunk from: {failure['shrunk_from']}")
+    if traceback := failure["reason"].partition("\n")[2]:
+        lines += showable(traceback, 3000).split("\n")[:40]
+    return lines
+
+
+def _case_count(count: int) -> str:
+    return "1 case" if count == 1 else f"{count:,} cases"
 
 
 def _tolerances(report: dict[str, Any], most: int) -> Iterator[Block]:
     if not (entries := report["tolerances"][: max(most, 6)]):
         return
-    yield Heading("Tolerances to paste")
     lines = [
         f"torch.testing.assert_close(out, ref, atol={each['atol']:g}, rtol={each['rtol']:g})"
         f"  # {_tolerance_name(each)}; outputs of rms {each['output_rms']:.2g}"

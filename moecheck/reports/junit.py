@@ -24,6 +24,7 @@ def junit(report: dict[str, Any], run: Run) -> str:
         said += [
             f"less accurate in {each['group']}" for each in comparison["accuracy"] if each["change"] == "less accurate"
         ]
+        said += [f"a looser contract: {way}" for way in comparison["looser_contract"]]
         tests.append(_test(classes[None], "no regression", element, "; ".join(said + comparison["warnings"])))
     counts = Counter(element for element, _ in tests)
     totals = f'tests="{len(tests)}" failures="{counts["failure"]}" errors="{counts["error"]}"'

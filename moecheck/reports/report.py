@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.reports.comparison import compare
+from moecheck.reports.failures import failures
 from moecheck.reports.junit import junit
 from moecheck.reports.markdown import markdown
 from moecheck.reports.page import page
@@ -40,7 +41,8 @@ class Report:
         ):
             run = Run.read(Path(folder))
             tolerances = beside.submit(recorded_tolerances, run.rows, present, trials)  # which mostly waits
-            data = summarize(run) | {"comparison": None if baseline is None else compare(run, Run.read(Path(baseline)))}
+            comparison, found = (None, failures(run)) if baseline is None else compare(run, Run.read(Path(baseline)))
+            data = summarize(run) | {"failures": found, "comparison": comparison}
             return cls(run, data | {"tolerances": tolerances.result()})
 
     def markdown(self) -> str:

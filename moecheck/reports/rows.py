@@ -14,6 +14,7 @@ from typing import Any
 
 from moecheck.core.case import Case, parse_json
 from moecheck.core.errors import InputError
+from moecheck.core.precision import Precision
 from moecheck.core.scales import EPSILON, RTOL_STEPS
 from moecheck.fuzz.record import read_description, read_lines
 from moecheck.fuzz.result import FAILURES, STATUSES, Result, file_key
@@ -136,6 +137,16 @@ class Run:
 
     def table(self, name: str) -> dict[str, Any]:
         return found if isinstance(found := self.facts.get(name), dict) else {}
+
+    def contracts(self) -> dict[str, Precision]:
+        """By target. Empty for a run of a moecheck that did not record them."""
+        stored = self.table("precisions")
+        if not stored and self.table("precision"):
+            stored = {self.text("target") or "": self.table("precision")}
+        try:
+            return {target: Precision.from_dict(each) for target, each in stored.items()}
+        except InputError as error:
+            raise InputError(f"{self.folder / 'run.json'}: {error}") from None
 
 
 @contextlib.contextmanager

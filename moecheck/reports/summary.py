@@ -7,7 +7,6 @@ from typing import Any
 
 from moecheck.fuzz.result import STATUSES
 from moecheck.fuzz.tally import reason_in_general
-from moecheck.reports.failures import failures
 from moecheck.reports.rows import Kind, Row, Run
 
 FORMAT_VERSION = 1
@@ -16,6 +15,7 @@ _MOST_REASONS = 100
 
 
 def summarize(run: Run) -> dict[str, Any]:
+    """Without the failures, which a comparison labels, and the tolerances."""
     statuses, judged = Counter(row.status for row in run.rows), [row for row in run.rows if row.is_judged]
     launches: Counter[str] = Counter()
     for names, cases in Counter(row.kernels for row in judged if row.status in ("pass", "fail")).items():
@@ -34,8 +34,8 @@ def summarize(run: Run) -> dict[str, Any]:
         ],
         "known": dict(Counter(row.known for row in judged if row.known is not None and row.is_failure)),
         "kernels": dict(launches.most_common()),
+        "configs": _configs(run),
         "accuracy": _accuracy(judged),
-        "failures": failures(run),
         "coverage": _coverage(run),
     }
 
@@ -49,6 +49,8 @@ def describe(run: Run) -> dict[str, Any]:
         "on_gpu": run.facts.get("device_type") == "cuda",
         "versions": {name: str(version) for name, version in run.table("versions").items()},
         "notes": [*run.texts("target_notes"), *run.texts("notes")],
+        "target_notes": run.texts("target_notes"),
+        "precisions": {target: contract.to_dict() for target, contract in run.contracts().items()},
     }
 
 
@@ -105,6 +107,14 @@ def _figures(judged: list[Row]) -> dict[str, Any]:
         "relative": over([row.relative for row in rows], statistics.median),
         "ulps": over([row.ulps for row in rows], max),
         "adapter_error_seen": over([row.adapter_error_seen for row in rows], min),
+    }
+
+
+def _configs(run: Run) -> dict[str, dict[str, int]]:
+    return {
+        kernel: {config: cases for config, cases in configs.items() if type(cases) is int}
+        for kernel, configs in run.table("configs").items()
+        if isinstance(configs, dict)
     }
 
 

@@ -131,7 +131,7 @@ def _in_dtype(saved: Tensor, case: Case, path: Path) -> Tensor:
         token, column = divmod(int(inexact.flatten().byte().argmax()), case.hidden)
         raise InputError(
             f"{path} holds {name}, and {int(inexact.sum()):,} of its values are not {case.dtype} numbers, such as "
-            f"{float(saved[token, column]):.17g} at [{token}, {column}]. Round the output to {case.dtype}, as the kernel "
-            "must, before saving it"
+            f"{float(saved[token, column]):.17g} at [{token}, {column}]. Round the output to {case.dtype}, as the "
+            "kernel must, before saving it"
         )
     return output
