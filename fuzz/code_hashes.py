@@ -1,4 +1,4 @@
-"""The hashes in a run's `code`: of a file, or of an installed distribution, which its `.dist-info` folder stands for."""
+"""The hashes in a run's `code`: of a file, or of an installed distribution, named by its `.dist-info` folder."""
 
 import base64
 import csv
@@ -35,7 +35,7 @@ def target_hashes(code: dict[str, Any]) -> list[str]:
 
 def installed_files() -> dict[str, Path]:
     """Each file that an installer put on `sys.path`, with its distribution's `.dist-info` folder."""
-    owners = {}
+    owners: dict[str, Path] = {}
     for folder in {Path(each).resolve() for each in sys.path}:
         for record in folder.glob("*.dist-info/RECORD"):
             owners |= dict.fromkeys((f"{folder}/{name}" for name, _, _ in _rows(record)), record.parent)

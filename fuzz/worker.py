@@ -60,6 +60,8 @@ class Worker:
         self._environment |= allocator_settings(limit is not None if frugal is None else frugal)
         self._process: subprocess.Popen[bytes] | None = None
         self._killed = False
+        self._tail = b""  # the end of what the process has printed
+        self._most_resident = 0.0
         self.info: dict[str, Any] = {}  # device, limits, versions, commit, and the hashes of the code loaded so far
 
     def __enter__(self) -> Self:
