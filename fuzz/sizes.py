@@ -7,6 +7,7 @@ from moecheck.core.case import Case, Split
 from moecheck.core.chunks import (
     BUDGET_ELEMENTS,
     GENERATOR_ELEMENTS,
+    MOST_WITNESSED,
     SAMPLED_TOKENS,
     WITNESS_ELEMENTS,
     WITNESSES,
@@ -143,7 +144,7 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     budget = 8 * budgeted * (pairs * max(14 * H + 6 * I, 14 * I) + 4 * k * H + 14 * shared)
 
     width = k * max(H, I, rank, WITNESSES) + shared
-    witnessed = min(T, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
+    witnessed = min(T, MOST_WITNESSED, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
     activating = (9 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
     projecting = max(
         (4 + case.gated + 3 * case.fp8_activations) * I + 5 * H + rank,

@@ -21,7 +21,7 @@ def stages(p: Problem, pairs: Pairs, contract: Contract) -> dict[str, tuple[Tens
     if p.weight_on_input:
         x, x_variance = _weighted(x, 0, pairs, contract)
     first = {
-        name: _project(q, pairs, x, x_variance, contract, "gate_up")
+        name: _project(q, pairs, x, x_variance, contract, "gate_up", last=False)
         for name, q in p.projections.items()
         if name != "down"
     }
@@ -32,7 +32,8 @@ def stages(p: Problem, pairs: Pairs, contract: Contract) -> dict[str, tuple[Tens
     variance += torch.maximum(
         _rounding(contract, "hidden", hidden), contract.variance("hidden", hidden.square() * weight2) / weight2
     )
-    return first | {"hidden": (hidden, variance), "down": _project(p.down, pairs, hidden, variance, contract, "down")}
+    down = _project(p.down, pairs, hidden, variance, contract, "down", last=True)
+    return first | {"hidden": (hidden, variance), "down": down}
 
 
 def sigma(p: Subject, contract: Contract) -> Tensor:
@@ -72,7 +73,7 @@ def _piece(p: Piece, pairs: Pairs, contract: Contract) -> tuple[Tensor, Tensor]:
     if not p.projections:
         return v, torch.zeros_like(v)
     slices = [
-        _project(q, pairs, v, None, contract, "down" if name == "down" else "gate_up")
+        _project(q, pairs, v, None, contract, "down" if name == "down" else "gate_up", last=True)
         for name, q in p.projections.items()
     ]
     return torch.cat([value for value, _ in slices], 1), torch.cat([variance for _, variance in slices], 1)
@@ -90,7 +91,7 @@ def _rounding(contract: Contract, place: str, value: Tensor) -> Tensor:
 
 
 def _project(
-    q: Projection, pairs: Pairs, v: Tensor, v_variance: Tensor | None, contract: Contract, place: str
+    q: Projection, pairs: Pairs, v: Tensor, v_variance: Tensor | None, contract: Contract, place: str, last: bool
 ) -> tuple[Tensor, Tensor]:
     _, N, K = q.shape
     product, squares, variance, bias, term = (v.new_zeros(len(v), N) for _ in range(5))
@@ -120,6 +121,10 @@ def _project(
             variance[rows] += v2[rows] @ contract.variance("weight", w2).T
 
     variance += _accumulation(contract, K, product, squares, base=True)
+    if last and contract.slices(K) > 1:
+        # A partial sum's size is itself a matter of chance, which gives its error a longer tail. A later matmul would
+        # average that away. Here one rounding more covers it.
+        variance += contract.variance("split_k", squares)
     for start, terms in ((bias, K), (product + bias, q.rank)):
         drift, scatter = contract.carried(terms)
         variance.addcmul_(start, start, value=drift**2 + scatter)
@@ -145,8 +150,7 @@ def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor
     variance = torch.add(total.square() * contract.drift(terms, base) ** 2, squares, alpha=contract.scatter(terms))
     if contract.slices(terms) == 1:
         return variance
-    # The size of a partial sum is itself a matter of chance. One rounding more covers the longer tail that this gives.
-    variance.add_(contract.split_variance(total, squares), alpha=contract.split_roundings(terms) + 1)
+    variance.add_(contract.split_variance(total, squares), alpha=contract.split_roundings(terms))
     return variance.masked_fill_(squares > (torch.finfo(contract.format_at("split_k")).max / 6) ** 2, torch.inf)
 
 
@@ -181,10 +185,10 @@ def _tanh_sigmoid(f: Activation, gate: Tensor, up: Tensor, contract: Contract) -
     if f.curve == "swiglu_oai":
         gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit) + 1
         argument = f.alpha * gate
-    tanh2 = torch.tanh(argument / 2).square()
-    variance = FUNCTION_ERROR**2 * tanh2
-    if contract.declares("tanh_sigmoid"):
-        variance += contract.variance("tanh_sigmoid", tanh2)
+    size = torch.tanh(argument / 2).abs_()
+    # Rounding never moves it further than to ±1, which every format holds.
+    variance = torch.minimum(contract.variance("tanh_sigmoid", size.square()), (1 - size).square())
+    variance += (FUNCTION_ERROR * size).square()
     if contract.declares("approximate_tanh"):
-        variance += APPROXIMATE_TANH_ERROR**2 / 3 * tanh2
-    return (variance * (gate * up / 2).square()).masked_fill_(tanh2.float() == 1, 0)
+        variance += (APPROXIMATE_TANH_ERROR * size).square() / 3 * (size.float() < 1)
+    return variance * (gate * up / 2).square()

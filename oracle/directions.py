@@ -21,11 +21,16 @@ class Directions:
 
 def directions(p: Subject, pairs: Pairs) -> Directions:
     names = [f"{name}.adapter" for name, q in p.projections.items() if q.rank]
+    adapted = len(names)
     names += [f"{name}.bias" for name, q in p.projections.items() if q.bias is not None]
     terms = expert_terms(p, pairs, _Nudged(names))
     outputs = terms.sum(1)
     changes = outputs[:, 1:] - outputs[:, :1]
-    vectors = torch.cat([outputs[:, :1], changes[:, :-1] / _NUDGE, terms[:, :, 0]], dim=1)
+    slopes = changes[:, :-1] / _NUDGE
+    if adapted > 1:  # a wrong scale is mostly that of all of an adapter's terms, and shows more in their sum
+        names.append("adapters")
+        slopes = torch.cat([slopes, slopes[:, :adapted].sum(1, keepdim=True)], 1)
+    vectors = torch.cat([outputs[:, :1], slopes, terms[:, :, 0]], dim=1)
     return Directions(("output", *names, *["shared"] * bool(p.shared)), vectors, changes[:, -1])
 
 

@@ -151,23 +151,19 @@ class _Rounding(Arithmetic):
         return value * (1 + FUNCTION_ERROR / 2 * (noise + self._normal("function.bias", self.copies, 1)))
 
     def sigmoid(self, argument: Tensor) -> Tensor:
-        """A kernel that makes it from a tanh adds half of that tanh's error."""
+        """Made from a tanh if that is allowed, which is the less accurate way."""
         contract = self.contract
-        rounds, approximates = contract.declares("tanh_sigmoid"), contract.declares("approximate_tanh")
-        share = self.approximate(torch.sigmoid(argument))
-        if not rounds and not approximates:
-            return share
+        if not contract.declares("tanh_sigmoid") and not contract.declares("approximate_tanh"):
+            return self.approximate(torch.sigmoid(argument))
         exact = torch.tanh(argument / 2)
         tanh = self.approximate(exact)
         # Beside a tanh that is rounded to bfloat16, the instruction's error is a 64th of the variance.
-        if approximates and contract.format_at("tanh_sigmoid") != torch.bfloat16:
+        if contract.declares("approximate_tanh") and contract.format_at("tanh_sigmoid") != torch.bfloat16:
             # A fit allows at least 6σ, and so the whole error with one sign.
             bias = APPROXIMATE_TANH_ERROR / 6 * self._normal("tanh.bias", self.copies, 1)
-            tanh = self._round(torch.float16, tanh, _phases("tanh", self.dtype, self.device)).mul_(1 + bias)
-            tanh = tanh.clamp_(-1, 1)
-        if rounds:
-            tanh = self.round("tanh_sigmoid", tanh, "activation.erf")
-        return share.addcmul_(tanh - exact, exact.float().abs().lt_(1).to(self.dtype), value=0.5)
+            coarse = self._round(torch.float16, exact, _phases("tanh", self.dtype, self.device)).mul_(1 + bias)
+            tanh = torch.addcmul(tanh, coarse.sub_(exact), exact.float().abs().lt_(1))
+        return (self.round("tanh_sigmoid", tanh, "activation.erf") + 1).div_(2)
 
     def activated(self, f: Activation, gate: Tensor, up: Tensor, hidden: Tensor) -> Tensor:
         """A very noisy input may only now and then cross a bend of the activation, and in none of the copies.

@@ -6,6 +6,7 @@ GENERATOR_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
 BUDGET_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
 WITNESS_ELEMENTS = {"cpu": 2**23, "cuda": 2**25}
 WITNESSES = 64
+MOST_WITNESSED = 2048  # tokens at once, however narrow they are
 
 # Past either limit on T·H or on T·k·H·I, about this many tokens are judged and not all.
 _MOST_OUTPUTS, _MOST_PRODUCTS = 2**26, {"cpu": 2**35, "cuda": 2**39}
