@@ -5,6 +5,7 @@ from typing import Any
 from moecheck.core.case import Case
 from moecheck.core.device import pick_device
 from moecheck.core.loading import as_target
+from moecheck.core.precision import Precision
 from moecheck.fuzz.trial import run_case
 from moecheck.fuzz.worker import Worker
 
@@ -18,8 +19,11 @@ def assert_passes(target: Any, case: Case, device: str = "auto", repeats: int = 
     if isinstance(target, str):
         with Worker(target, device, timeout) as worker:
             results = [worker.run(case) for _ in range(repeats)]
+            contract = Precision.from_dict(worker.info["precision"])
     else:
-        results = [run_case(case, as_target(target), pick_device(device)) for _ in range(repeats)]
+        target = as_target(target)
+        results = [run_case(case, target, pick_device(device)) for _ in range(repeats)]
+        contract = target.precision
     for result in results:
         if result.status != "pass" and not (case.past_limit and result.declined):
-            raise AssertionError(f"{result.status}: {result.reason}\n{case.to_json()}")
+            raise AssertionError(f"{result.status}: {result.reason}\n{case.to_json()}\ncontract: {contract}")

@@ -15,19 +15,25 @@ from moecheck.core.problem import Problem
 from moecheck.core.target import Target
 from moecheck.core.tensors import map_tensors
 from moecheck.fuzz.hostile import Guarded, PoisonedAllocations
+from moecheck.fuzz.launches import launches
 from moecheck.oracle.layer import wrong_form
 
 Clock = Callable[[], contextlib.AbstractContextManager[None]]
 
 _REFUSALS = (ValueError, AssertionError, RuntimeError)
-_NOT_THE_TARGETS = (
-    "site-packages",
-    "dist-packages",
-    "<string>",
-    "fuzz/hostile.py",
-    "fuzz/launches.py",
-    "moecheck/interpreter/",
+REFUSED = "refused"  # the signature of a skip for which the target raised `Unsupported`
+reference_calls: set[str] = set()  # the functions of the reference that targets have called, until it is cleared
+
+# Frames that stand between the target's own, or around them.
+_PLUMBING = (
+    "contextlib.py",
+    "/triton/runtime/",
+    "/moecheck/interpreter/",
+    "/core/target.py",
+    *(f"/fuzz/{name}.py" for name in ("autotuning", "calling", "examination", "hostile", "launches", "stages")),
 )
+_LIBRARIES = ("site-packages", "dist-packages", "<string>")
+_MOST_FRAMES = 8
 
 
 class Ended(Exception):
@@ -42,15 +48,19 @@ class Ended(Exception):
 @contextlib.contextmanager
 def in_target(device: torch.device, clock: Clock = contextlib.nullcontext, poisoned: bool = True) -> Iterator[None]:
     """Around the target's own code. What that raises becomes `Ended`."""
+    watch = launches()
+    watch.stray_access = None
     try:
-        with clock(), PoisonedAllocations() if poisoned else contextlib.nullcontext():
+        with clock(), PoisonedAllocations(reference_calls) if poisoned else contextlib.nullcontext():
             yield
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+        if watch.stray_access:
+            raise watch.stray_access
     except Ended:
         raise
     except (Exception, SystemExit) as error:
-        raise _ending(error) from None
+        raise _ending(watch.stray_access or error) from None
 
 
 def one_call(target: Target, p: Problem, device: torch.device, clock: Clock = contextlib.nullcontext) -> Tensor:
@@ -90,19 +100,37 @@ def out_of_memory(error: BaseException) -> str | None:
 
 def _ending(error: BaseException) -> Ended:
     if isinstance(error, Unsupported):
-        return Ended("skip", str(error)[:2000], refusal=True)
+        return Ended("skip", str(error)[:2000], REFUSED, refusal=True)
+    if gpu_only := next((each for each in _chain(error) if isinstance(each, interpreter.CannotInterpret)), None):
+        return Ended("skip", str(gpu_only))
     if isinstance(error, interpreter.OutOfBounds):
         return Ended("fail", f"Out of bounds at {error}.", "out of bounds")
     if reason := out_of_memory(error):
         return Ended("oom", reason)
+    frames = list(traceback.extract_tb(error.__traceback__))
     while type(error).__name__ == "InterpreterError" and error.__cause__:
         error = error.__cause__
+        frames += traceback.extract_tb(error.__traceback__)
     text = str(error).strip()[:2000]
     # A device's error surfaces at whichever line next waits for it, so that line does not identify the bug.
     for words in ("illegal memory access", "device-side assert", "misaligned address", "illegal instruction"):
         if words in text:
             return Ended("crash", f"The device reported: {words}.", words)
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = ([each for each in frames if not any(part in each.filename for part in _NOT_THE_TARGETS)] or frames)[-1]
+    shown = _without(frames, _PLUMBING)
+    frame = _without(shown, _LIBRARIES)[-1]
     signature = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
-    return Ended("crash", f"{signature}: {text}", signature, isinstance(error, _REFUSALS) and "CUDA" not in text)
+    trace = "".join(traceback.format_list(shown[-_MOST_FRAMES:])).rstrip()
+    is_refusal = isinstance(error, _REFUSALS) and "CUDA" not in text
+    return Ended("crash", f"{signature}: {text}\n{trace}", signature, is_refusal)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _without(frames: list[traceback.FrameSummary], parts: tuple[str, ...]) -> list[traceback.FrameSummary]:
+    """Those whose file has none of the `parts` in its path, or all if that leaves none."""
+    return [each for each in frames if not any(part in each.filename for part in parts)] or frames

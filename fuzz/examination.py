@@ -14,10 +14,13 @@ from moecheck.core.graphs import capture, waits_for_device
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import Layer, Target
+from moecheck.fuzz.advising import nudged
 from moecheck.fuzz.calling import Clock, Ended, in_target, kept, one_call, require_intact
 from moecheck.fuzz.digest import digest
 from moecheck.fuzz.hostile import Guarded
+from moecheck.fuzz.locating import with_place
 from moecheck.fuzz.relations import Call, further_calls, sequence_calls
+from moecheck.fuzz.result import Detail
 from moecheck.oracle import Expectation, Verdict
 from moecheck.oracle.sampled import SampledExpectation, expect_any_size
 
@@ -25,9 +28,10 @@ from moecheck.oracle.sampled import SampledExpectation, expect_any_size
 class Examination:
     """One case's problem, with the truths worked out for it so far. Many targets can be put through one."""
 
-    def __init__(self, case: Case, problem: Problem, device: torch.device, clock: Clock) -> None:
+    def __init__(self, case: Case, problem: Problem, device: torch.device, clock: Clock, detail: Detail) -> None:
         """The target runs on `device`, and the oracle where `problem` lies."""
         self.case, self.problem, self._device, self._clock = case, problem, device, clock
+        self._detail = detail
         self._expectations: dict[tuple[str, Precision], Expectation | SampledExpectation] = {}
         self._digest: str | None = None  # of the outputs of the target being examined
 
@@ -37,9 +41,13 @@ class Examination:
             layer = target.prepare(guarded.problem)
             output = kept(layer(guarded.problem), guarded)
         require_intact(guarded)
-        verdict = self._expectation(target).judge(output)
+        verdict = self._expectation(target).judge(output, diagnose=self._detail != "status")
         self._digest = digest(output)
+        if verdict.status == "fail" and self._detail == "status":
+            return verdict
         if verdict.status == "fail":
+            if self._detail == "place":
+                verdict = with_place(verdict, target, self.problem, self._device, self._clock)
             return self._with_stage(verdict, target, layer, guarded.problem)
         other = None
         if self.case.relations or self._device.type == "cuda":  # on a GPU a repeat costs nothing, and may show a race
@@ -47,6 +55,9 @@ class Examination:
         if other is None:
             other = self._call_again(target, layer, guarded.problem, output)
         return replace(verdict if other is None else other, digest=self._digest)
+
+    def nudged(self) -> "Examination":
+        return Examination(self.case, nudged(self.problem), self._device, self._clock, "cause")
 
     def _repeat(self, target: Target, layer: Layer, guarded: Guarded, first: Tensor) -> Verdict | None:
         with self._in_target():
@@ -95,11 +106,15 @@ class Examination:
 
     def _blame(self, target: Target, call: Call, verdict: Verdict, what: str) -> Verdict:
         reason = f"The first call was right, but not {what} {call.name}. {verdict.reason}"
-        cause = call.cause or verdict.cause
+        verdict = replace(verdict, reason=reason, cause=call.cause or verdict.cause, looser_contract="")
         with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
             if self._judge(target, call, one_call(target, call.given, self._device, self._clock)).status != "fail":
-                reason, cause = f"{reason} A newly prepared layer gets it right: something old is kept.", "stale state"
-        return replace(verdict, reason=reason, cause=cause)
+                stale = "A newly prepared layer gets it right: something old is kept."
+                explanation = f"{verdict.explanation} {stale}" if reason.endswith(verdict.explanation) else stale
+                return replace(
+                    verdict, reason=f"{reason} {stale}", cause="stale state", explanation=explanation.strip()
+                )
+        return verdict
 
     def _with_stage(self, verdict: Verdict, target: Target, layer: Layer, given: Problem) -> Verdict:
         expectation = self._expectation(target)

@@ -1,39 +1,124 @@
-"""From many failures to a few findings, each shrunk, and marked if it is flaky."""
+"""From many failures to one finding for each bug.
 
-import math
-import time
-from collections.abc import Callable, Collection, Iterable
+A finding has conditions, which set its cases apart from passing ones. A failure that meets one of them belongs to it.
+Any other waits to be investigated, which shrinks it and gives it a condition and perhaps a cause of its own. It is
+then a new finding, or adds its condition to one that is evidently the same bug.
+"""
+
 from dataclasses import dataclass, replace
 
 from moecheck.core.case import Case
-from moecheck.core.supports import Supports
+from moecheck.core.conditions import holds
+from moecheck.fuzz.diagnosing import SYMPTOMS, without_cause
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.shrinking import contains, shrink
+from moecheck.fuzz.separating import Condition, met_by
+from moecheck.fuzz.wording import in_words
 
-_MOST_WAITING = 8  # failures of one status with no known cause; each might be a bug of its own
-_REPEATS, _FLAKY_REPEATS = 8, 24
+_MOST_WAITING, _MOST_MEMBERS, _MOST_CONDITIONS = 64, 1000, 16
+# One bug can be reached through any size of a family: a block fills with more tokens, or with a larger top-k.
+_FAMILIES = {
+    **dict.fromkeys(("tokens", "experts", "top_k", "routing", "assignment", "block_size"), "load"),
+    **dict.fromkeys(("hidden", "intermediate", "either_width"), "width"),
+    "rank": "rank",
+    "dtype": "dtype",
+    "values": "values",
+}
 
 
 @dataclass(frozen=True)
 class Finding:
-    result: Result  # of the smallest case found
+    result: Result  # of the smallest case found, with the cause that larger ones confirmed
     original: Case
     cases: int = 1  # how many failed in this way
     runs: int = 1  # of the smallest case, of which `failed` did
     failed: int = 1
     investigated: bool = False  # not if the campaign was stopped first
-    condition: str = ""  # what sets its cases apart from passing ones, such as "fails only with adapters"
+    condition: str = ""  # `conditions` in words, such as "fails only with adapters"
     members: tuple[str, ...] = ()  # the ids of the first of its cases
+    conditions: tuple[Condition, ...] = ()  # each of its cases meets one; none if they were not looked for
+    seen_as: tuple[str, ...] = ()  # the causes that single cases of it were given
+
+    @classmethod
+    def of(cls, failure: Result) -> "Finding":
+        return cls(failure, failure.case, members=(failure.case.id,), seen_as=(failure.signature,))
 
     @property
     def flaky(self) -> bool:
         return self.failed < self.runs
 
+    @property
+    def cause(self) -> str:
+        return "" if self.result.signature in SYMPTOMS else self.result.signature
+
+    def covers(self, case: Case) -> bool:
+        return any(holds(condition, case) for condition in self.conditions)
+
     def explains(self, failure: Result) -> bool:
-        """Failures with a cause go by that. One without goes to a finding whose case it contains."""
-        if failure.signature:
-            return (failure.status, failure.signature) == (self.result.status, self.result.signature)
-        return failure.status == self.result.status and contains(failure.case, self.result.case)
+        """A crash goes by its line. A wrong output that shows a cause new to this finding may be another bug's."""
+        if failure.kind != self.result.kind:
+            return False
+        if failure.kind != ("fail", ""):
+            return True
+        if not self.conditions:
+            return failure.signature == self.result.signature
+        return self.covers(failure.case) and failure.signature in ("", self.result.signature, *self.seen_as)
+
+    def is_same_bug(self, other: "Finding") -> bool:
+        """Of two that were investigated, or that come from different shards."""
+        if self.result.kind != other.result.kind:
+            return False
+        if self.result.kind != ("fail", "") or (self.cause and other.cause):
+            return self.cause == other.cause
+        if not self.conditions or not other.conditions:
+            return self.result.signature == other.result.signature
+        if self.covers(other.result.case) or other.covers(self.result.case):
+            return True
+        return any(_are_akin(mine, theirs) for mine in self.conditions for theirs in other.conditions)
+
+    def joined_by(self, other: "Finding") -> "Finding":
+        """Its conditions grow to hold for the other's cases too."""
+        conditions = self.conditions
+        if conditions:
+            conditions = _fewest((*conditions, *other.conditions))
+            if not any(holds(each, other.original) for each in conditions):
+                conditions = _fewest((*conditions, max((met_by(each, other.original) for each in conditions), key=len)))
+        leader = other if other.investigated and other.cause and not self.cause else self
+        return replace(
+            leader,
+            cases=self.cases + other.cases,
+            members=(*self.members, *other.members)[:_MOST_MEMBERS],
+            conditions=conditions,
+            condition=in_words(conditions),
+            seen_as=tuple(dict.fromkeys((*self.seen_as, *other.seen_as))),
+        )
+
+
+def _are_akin(first: Condition, second: Condition) -> bool:
+    """Whether they ask for the same features, and for sizes of the same families."""
+
+    def outline(condition: Condition) -> dict[str, object]:
+        # The tokens that a bug needs for showing at all, such as a second one, are no part of it.
+        kept = {name: wanted for name, wanted in condition.items() if not _is_slight(name, wanted)}
+        return {_FAMILIES.get(name, name): name in _FAMILIES or name == "slots" or kept[name] for name in kept}
+
+    return outline(first) == outline(second)
+
+
+def _is_slight(name: str, wanted: object) -> bool:
+    if name in ("routing", "assignment"):
+        return True
+    return name in _FAMILIES and isinstance(wanted, dict) and wanted.keys() == {"min"} and wanted["min"] <= 4
+
+
+def _fewest(conditions: tuple[Condition, ...]) -> tuple[Condition, ...]:
+    """Without those that only add demands to another. Past a limit, only what all have in common is kept."""
+    kept: list[Condition] = []
+    for condition in sorted(conditions, key=len):
+        if not any(each.items() <= condition.items() for each in kept):
+            kept.append(condition)
+    if len(kept) > _MOST_CONDITIONS:
+        return ({name: wanted for name, wanted in kept[0].items() if all(c.get(name) == wanted for c in kept)},)
+    return tuple(kept)
 
 
 class Findings:
@@ -44,100 +129,63 @@ class Findings:
         self.waiting: list[Finding] = []
         self._unnamed = 0
 
-    @property
-    def causes(self) -> frozenset[str]:
-        return frozenset(each.result.signature for each in self.found) - {""}
-
     def offer(self, failure: Result) -> None:
-        """Two bugs at once have no known cause. So the 1st, 2nd, 4th … such failure is looked into in any case."""
-        if not failure.signature and self.causes:
-            self._unnamed += 1
-            if self._unnamed.bit_count() == 1:
-                self.waiting.append(Finding(failure, failure.case))
-                return
-        self._place(Finding(failure, failure.case))
+        """A wide condition can hide a second bug. So the 4th, 8th … failure with no cause is looked into anyway."""
+        is_unnamed = failure.kind == ("fail", "") and not failure.signature
+        self._unnamed += is_unnamed
+        if is_unnamed and self._unnamed >= 4 and self._unnamed.bit_count() == 1 and len(self.waiting) < _MOST_WAITING:
+            self.waiting.append(Finding.of(failure))
+        else:
+            self._place(Finding.of(failure))
 
     def settle(self, investigated: Finding) -> None:
         """Of the first that waits, which stayed there meanwhile so that more of its kind could join it."""
-        new, others, self.waiting = replace(investigated, cases=self.waiting[0].cases), self.waiting[1:], []
-        if not self._join(self.found, new):
-            unnamed = [each for each in self.found if not each.result.signature and new.explains(each.result)]
-            self.found = [each for each in self.found if each not in unnamed]
-            self.found.append(replace(new, cases=new.cases + sum(each.cases for each in unnamed)))
+        first, *others = self.waiting
+        self.waiting = []
+        self.add(replace(investigated, cases=first.cases, members=first.members, seen_as=first.seen_as))
         for each in others:
             self._place(each)
 
+    def add(self, new: Finding) -> None:
+        """One that was investigated. It may show that two earlier ones are the same bug."""
+        same: list[Finding] = []
+        for each in self.found:
+            if each.is_same_bug(new) and len({one.cause for one in (new, each, *same)} - {""}) <= 1:
+                same.append(each)
+        # A case that has two bugs at once is no reason to join them, so only a shared cause joins more than one.
+        same = [each for each in same if each is same[0] or (new.cause and each.cause in ("", new.cause))]
+        joined = (*same, new)[0]
+        for each in (*same, new)[1:]:
+            joined = joined.joined_by(each)
+        self.found = [each for each in self.found if not any(each is one for one in same)] + [joined]
+
     def settle_unshrunk(self) -> None:
-        while self.waiting:
-            self.settle(self.waiting[0])
+        """With no time to investigate, a wrong output goes to the finding whose features it has, or with its cause."""
+        waiting, self.waiting = self.waiting, []
+        for new in waiting:
+            fitting = [n for n, each in enumerate(self.found) if _may_hold(each, new.result)]
+            if fitting:
+                self.found[fitting[0]] = self.found[fitting[0]].joined_by(new)
+            else:
+                self.found.append(replace(new, result=without_cause(new.result)))
 
     def _place(self, new: Finding) -> None:
-        if self._join(self.found, new) or self._join(self.waiting, new):
-            return
-        alike = [
-            n
-            for n, each in enumerate(self.waiting)
-            if (each.result.status, each.result.signature) == (new.result.status, "")
-        ]
-        if not new.result.signature and len(alike) >= _MOST_WAITING:
-            self.waiting[alike[-1]] = replace(self.waiting[alike[-1]], cases=self.waiting[alike[-1]].cases + new.cases)
+        """Wrong outputs wait each by itself, since only a condition tells which belong together."""
+        for n, each in enumerate(self.found):
+            if each.explains(new.result):
+                self.found[n] = each.joined_by(new)
+                return
+        alike = [n for n, each in enumerate(self.waiting) if each.result.kind == new.result.kind]
+        if alike and (new.result.kind != ("fail", "") or len(alike) >= _MOST_WAITING):
+            self.waiting[alike[-1]] = self.waiting[alike[-1]].joined_by(new)
         else:
             self.waiting.append(new)
 
-    @staticmethod
-    def _join(among: list[Finding], new: Finding) -> bool:
-        for n, each in enumerate(among):
-            if each.explains(new.result):
-                among[n] = replace(each, cases=each.cases + new.cases)
-                return True
+
+def _may_hold(finding: Finding, failure: Result) -> bool:
+    if finding.result.kind != failure.kind:
         return False
-
-
-def investigate(
-    finding: Finding, run: Callable[[Case], Result], seconds: float, supports: Supports, known: Collection[str] = ()
-) -> Finding:
-    """Shrink it, and repeat the result to see whether it fails every time."""
-    finding = replace(finding, investigated=True)
-    deadline, failure = time.monotonic() + seconds, finding.result
-
-    def repeat(result: Result, times: int, until: float) -> tuple[int, int]:
-        runs = failed = 1
-        while runs < times and time.monotonic() < until:
-            runs, failed = runs + 1, failed + run(result.case).is_failure
-        return runs, failed
-
-    runs, failed = repeat(failure, 2, deadline)
-    if failed < runs:
-        runs, failed = repeat(failure, _FLAKY_REPEATS, deadline - seconds / 2)
-        runs += 1
-        if failed == 1:  # it needs luck, or the cases that its process ran before
-            return replace(finding, runs=runs, failed=1)
-    tries = 1 if failed == runs else min(8, math.ceil(3 * runs / failed))
-    shrunk = shrink(failure, run, deadline - time.monotonic() - seconds / 10, supports, tries, known)
-    if shrunk is not failure or failed == runs:
-        again = repeat(
-            shrunk, _REPEATS if failed == runs else _FLAKY_REPEATS, min(deadline, time.monotonic() + seconds / 10)
-        )
-        runs, failed = again if failed == runs or again[1] < again[0] else (runs, failed)
-    return replace(finding, result=shrunk, runs=runs, failed=failed)
-
-
-def findings_among(
-    results: Iterable[Result], run: Callable[[Case], Result], supports: Supports, seconds: float
-) -> list[Finding]:
-    """Group the failures that no ledger knows, and share `seconds` among the groups for shrinking."""
-
-    def work(result: Result) -> tuple[bool, int]:  # failures with a cause first, so that the others can join them
-        case = result.case
-        return not result.signature, (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate
-
-    findings = Findings()
-    for failure in sorted((each for each in results if each.is_failure and each.known is None), key=work):
-        findings.offer(failure)
-    deadline = time.monotonic() + seconds
-    while findings.waiting:
-        first = findings.waiting[0]
-        kinds = len({each.result.signature for each in findings.waiting})
-        share = 0 if first.result.status == "timeout" else (deadline - time.monotonic()) / kinds
-        findings.settle(investigate(first, run, share, supports, findings.causes))
-    return findings.found
+    if failure.signature and failure.signature in (finding.result.signature, *finding.seen_as):
+        return True
+    features = ({name: each[name] for name in each if name not in _FAMILIES} for each in finding.conditions or ({},))
+    return failure.signature in ("", *SYMPTOMS) and any(holds(each, failure.case) for each in features)

@@ -1,6 +1,7 @@
 """Memory that shows a kernel's mistakes: poison where nothing was written, and on both sides of every input."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -44,11 +45,23 @@ def _same_bytes(a: Any, b: Any) -> bool:
 
 
 class PoisonedAllocations(TorchFunctionMode):
-    """Inside, what `torch.empty` and its relatives return is full of poison, not of an earlier right answer."""
+    """Inside, what `torch.empty` and its relatives return is full of poison, not of an earlier right answer.
+
+    Since it sees every call into torch, it also notes which functions of the reference make any.
+    """
+
+    def __init__(self, reference_calls: set[str] | None = None) -> None:
+        super().__init__()
+        self._reference_calls = set() if reference_calls is None else reference_calls
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_compiling():  # torch.compile traces this function, and plans its buffers by itself
+            return func(*args, **(kwargs or {}))
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__package__") == "moecheck.reference":
+            self._reference_calls.add(caller.f_code.co_name)
         result = func(*args, **(kwargs or {}))
         if func in _FRESH and "out" not in (kwargs or {}) and result.numel() and not result.is_meta:
             _bytes_of(result.detach()).fill_(_poison_byte(result.dtype))

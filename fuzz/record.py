@@ -1,5 +1,6 @@
 """The files that a run leaves under `--out`. docs/cases.md describes them."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ from typing import Any, Self, TypeVar
 from filelock import FileLock, Timeout
 
 from moecheck.core.case import Case, parse_json
+from moecheck.core.conditions import check_condition
 from moecheck.core.errors import InputError
 from moecheck.fuzz.findings import Finding
 from moecheck.fuzz.result import Result
@@ -37,6 +39,8 @@ class Record:
         self._most_used = 0.0
 
     def __enter__(self) -> Self:
+        if stranger := _first_stranger(self.folder):
+            raise InputError(f"{stranger} is no part of a run, and a run there would move it. Give another --out")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -96,11 +100,29 @@ class Record:
             "flaky": finding.flaky,
             "investigated": finding.investigated,
             "condition": finding.condition,
+            "conditions": finding.conditions,
+            "seen_as": finding.seen_as,
             "members": finding.members,
             "pytest": regression_test(finding, target),
         }
         write_json(path, {"version": FORMAT_VERSION, **_without_profile(finding.result), "target": target, **facts})
         return path
+
+
+def _first_stranger(folder: Path) -> Path | None:
+    """Something of the user's own under a name that a run uses. Cases under `failures/` are welcome: they run first."""
+    with contextlib.suppress(InputError):
+        if "target" in read_description(folder):
+            return None
+    for path in (folder / name for name in _PARTS if (folder / name).exists()):
+        if path.name == "failures" and path.is_dir():
+            with contextlib.suppress(InputError):
+                for file in path.iterdir():
+                    read_case(file)
+                continue
+        if path.name != "results.jsonl" or path.stat().st_size:  # a run may be stopped before it describes itself
+            return path
+    return None
 
 
 def set_aside(folder: Path, paths: Iterable[Path]) -> Path:
@@ -172,7 +194,7 @@ def read_lines(folder: Path, convert: Callable[[bytes, int], _Line]) -> Iterator
 
 def read_findings(folder: Path) -> Iterator[Finding]:
     """Those saved under `failures/`, with no cases counted yet."""
-    return (replace(finding, cases=0) for _, finding in read_saved_failures(folder))
+    return (replace(finding, cases=0, members=()) for _, finding in read_saved_failures(folder))
 
 
 def read_saved_failures(folder: Path) -> Iterator[tuple[Path, Finding]]:
@@ -188,12 +210,29 @@ def read_saved_failures(folder: Path) -> Iterator[tuple[Path, Finding]]:
                 raise InputError("failed must be a count from 1 to runs")
             original = Case.from_dict(data.get("shrunk_from", data["case"]))
             cases = data["cases"] if type(data.get("cases")) is int else 1
-            if not isinstance(members := data.get("members", []), list):
-                raise InputError("members must be a list of case ids")
-            finding = Finding(result, original, cases, runs, failed, bool(data.get("investigated")))
-            yield path, replace(finding, condition=str(data.get("condition", "")), members=tuple(map(str, members)))
+            yield (
+                path,
+                Finding(result, original, cases, runs, failed, bool(data.get("investigated")), **_grouping(data)),
+            )
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+
+
+def _grouping(data: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a failure file that say which cases belong to it. Files of the first release have none."""
+    lists = {name: data.get(name, []) for name in ("members", "seen_as", "conditions")}
+    if not all(isinstance(each, list) for each in lists.values()):
+        raise InputError("members, seen_as and conditions must be lists")
+    for condition in lists["conditions"]:
+        if not isinstance(condition, dict):
+            raise InputError("each of conditions must be an object")
+        check_condition(condition, "conditions", "the failure")
+    return {
+        "condition": str(data.get("condition", "")),
+        "conditions": tuple(lists["conditions"]),
+        "members": tuple(map(str, lists["members"])),
+        "seen_as": tuple(map(str, lists["seen_as"])),
+    }
 
 
 def read_case(path: Path) -> tuple[Case, str | None]:
@@ -221,6 +260,6 @@ def read_small_file(path: Path, what: str) -> bytes:
 def write_json(path: Path, data: dict[str, Any], indent: int | None = 2) -> None:
     """The file is whole or as it was, whenever the writer is stopped."""
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(".part")
+    draft = path.with_name(f".{path.name}.moecheck-draft")
     draft.write_text(json.dumps(data, indent=indent) + "\n")
     draft.replace(path)

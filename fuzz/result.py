@@ -1,14 +1,18 @@
 """What became of one case."""
 
 import zlib
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 
 FAILURES = ("fail", "crash", "timeout")
 STATUSES = ("pass", *FAILURES, "oom", "skip", "inconclusive")
+PAST_A_LIMIT = "past a limit"  # the signature of a wrong output where a refusal was due
+_OBSERVED = ("form", "input changed", "not repeatable", "waits for device", PAST_A_LIMIT)
+# What a failure is wanted with: its status alone; also its cause; also, if it has none, where the error arises.
+Detail = Literal["status", "cause", "place"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Result:
     status: str
     reason: str = ""
     signature: str = ""  # equal for failures that look like one bug
-    declined: bool = False  # a skip by the target's own word
+    declined: bool = False  # a skip for a limit that the target declares, or that its refusals were found to follow
     wrong_tokens: int = 0
     max_z: float | None = None
     rms_z: float | None = None
@@ -37,6 +41,10 @@ class Result:
     digest: str | None = None  # of the bits of its outputs
     timing: dict[str, Any] | None = field(default=None, compare=False)  # if the run was timed
     target: str | None = None  # in a run of several
+    explanation: str = ""  # the part of `reason` that says why the output is wrong, and not where
+    remarks: tuple[str, ...] = ()  # what a reader should know before trusting a pass
+    configs: dict[str, list[str]] | None = field(default=None, compare=False)  # those judged, by autotuned kernel
+    limits: dict[str, Any] | None = field(default=None, compare=False)  # undeclared ones that explain this skip
 
     @property
     def key(self) -> str:
@@ -51,6 +59,24 @@ class Result:
     def is_judged(self) -> bool:
         return self.status == "pass" or self.is_failure
 
+    @property
+    def kind(self) -> tuple[str, str]:
+        """Failures of different kinds are never one bug. All wrong outputs are of one: their causes are inferred."""
+        return self.status, self.signature if self.status != "fail" or self.signature in _OBSERVED else ""
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there was anything to compute."""
+        return any((self.case.tokens, *self.case.calls)) and self.case.local_experts != ()
+
+    def explained_by(self, cause: str, explanation: str) -> "Result":
+        """The same failure with another diagnosis."""
+        if self.explanation:
+            reason = self.reason.replace(self.explanation, explanation)
+        else:
+            reason = f"{self.reason} {explanation}"
+        return replace(self, signature=cause, explanation=explanation, reason=reason.strip())
+
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"id": self.case.id, "case": self.case.to_dict()}
 
@@ -62,7 +88,10 @@ class Result:
         for name, value in values.items():
             if not isinstance(value, _TYPES[name]):
                 raise InputError(f"a result's {name} cannot be {value!r:.60}")
-        values["kernels"] = tuple(map(str, values.get("kernels", ())))
+        for name in ("kernels", "remarks"):
+            values[name] = tuple(map(str, values.get(name, ())))
+        if not all(isinstance(labels, list) for labels in values.get("configs", {}).values()):
+            raise InputError("a result's configs must list those of each kernel")
         values["adapter_effects"] = tuple(values.get("adapter_effects", ()))
         return cls(Case.from_dict(data["case"]), **values)
 
@@ -72,10 +101,10 @@ def file_key(case_id: str, target: str | None) -> str:
 
 
 _TYPES: dict[str, Any] = {
-    **dict.fromkeys(("status", "reason", "signature", "known", "digest", "target"), str),
+    **dict.fromkeys(("status", "reason", "signature", "known", "digest", "target", "explanation"), str),
     **dict.fromkeys(("max_z", "rms_z", "budget_used", "seconds", "compile_seconds"), int | float),
     **dict.fromkeys(("wrong_tokens", "sampled_tokens", "estimate_bytes", "peak_bytes", "leaked_bytes", "index"), int),
     "declined": bool,
-    **dict.fromkeys(("accuracy", "profile", "timing"), dict),
-    **dict.fromkeys(("kernels", "adapter_effects"), list | tuple),
+    **dict.fromkeys(("accuracy", "profile", "timing", "configs", "limits"), dict),
+    **dict.fromkeys(("kernels", "adapter_effects", "remarks"), list | tuple),
 }

@@ -19,12 +19,15 @@ from moecheck.core.errors import InputError
 from moecheck.core.loading import load_target, require_device
 from moecheck.core.memory import MemoryBudget
 from moecheck.files.building import build
+from moecheck.fuzz.autotuning import sweep
+from moecheck.fuzz.calling import REFUSED
 from moecheck.fuzz.gauge import Gauge
-from moecheck.fuzz.launches import Launches
+from moecheck.fuzz.launches import launches
 from moecheck.fuzz.parallel.processes import RankProcesses
 from moecheck.fuzz.provenance import LoadedCode, versions
 from moecheck.fuzz.timing import timed, timing_bytes
-from moecheck.fuzz.trial import own_error, run_case
+from moecheck.fuzz.trial import is_refused, own_error, run_case
+from moecheck.fuzz.undeclared import UndeclaredLimits
 from moecheck.oracle import expect
 
 # A process that has come to hold this share of the budget between cases, within these bounds, is replaced.
@@ -47,14 +50,20 @@ class _Server:
             if ":" not in settings["device"]:
                 self.device = torch.device("cuda", settings["number"] % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-        self.launches = Launches(
+        self._rotates = settings["rotate_configs"]
+        sweep().on_new_round = lambda: self.send("restart")
+        self.launches = launches()
+        self.launches.watch_compiling(
             lambda: self.send("paused"), lambda: self.send("running" if self._running else "paused")
         )
         self.budget = MemoryBudget.of(self.device, settings["memory"])
         sys.path[:0] = [folder for folder in settings["path"] if folder not in sys.path]
-        self.code = LoadedCode(settings["target"])
+        self.code = LoadedCode(settings["target"], lambda code: self.send("code", code=code))
         self.target = load_target(settings["target"])
         require_device(self.target, settings["target"], self.device.type)
+        self.undeclared = UndeclaredLimits(
+            self.target.supports, lambda case: is_refused(case, self.target, self.device, self._clock)
+        )
         self.processes = RankProcesses(settings["target"], self.device)
         if self.device.type == "cuda":  # the oracle's tables and cuBLAS's workspace belong to no case
             p = build(Case(1, 8, 8, 1, 1), self.device)
@@ -79,15 +88,25 @@ class _Server:
         while True:
             request = json.loads(self._connection.recv_bytes())
             budget = replace(self.budget, limit=request["limit"] or self.budget.limit)
+            sweep().may_rotate = self._rotates and request["detail"] == "cause"
             self.launches.take()
             self.processes.kernels.clear()
             case = Case.from_dict(request["case"])
             try:
                 result = run_case(
-                    case, self.target, self.device, budget, self._clock, self.processes, request["margin"]
+                    case,
+                    self.target,
+                    self.device,
+                    budget,
+                    self._clock,
+                    self.processes,
+                    request["margin"],
+                    request["detail"],
                 )
+                if result.signature == REFUSED and (limits := self.undeclared.explaining(case)):
+                    result = replace(result, declined=True, limits=limits)
                 # The interpreter's times say nothing about a kernel's.
-                if request["timed"] and (self.device.type == "cuda" or not self.launches.any()):
+                if request["timed"] and (self.device.type == "cuda" or not self.launches.finished):
                     with budget.reserve(min(budget.limit, timing_bytes(result, self.device))):
                         result = timed(result, self.target, self.device, self._clock)
             except InputError:

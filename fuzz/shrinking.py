@@ -2,11 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from moecheck.core.case import OPT_INS, Case, Split, unused_fields
+from moecheck.core.case import OPT_INS, Case, unused_fields
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
 from moecheck.fuzz.result import Result
@@ -21,6 +21,7 @@ _KINDS = (
     "routing",
     "assignment",
     "indices",
+    "logit_shift",
     "router",
     "projection",
     "block_size",
@@ -28,63 +29,45 @@ _KINDS = (
 )
 _WIDTHS = (32, 64, 33, 128, 65, 256)  # the plainest first; narrower ones leave too little for a diagnosis
 
+_UNEQUAL_RANKS = ((1, 2), (2, 1))
+
 Changes = dict[str, Any]
 
 
-def shrink(
-    failure: Result,
-    run: Callable[[Case], Result],
-    seconds: float,
-    supports: Supports | None = None,
-    tries: int = 1,
-    known: Collection[str] = (),
-) -> Result:
-    """The smallest such failure found in that time. One with no known cause may gain one on the way.
-
-    It keeps clear of `known` causes, to bring out another bug behind them, and falls back on one if it finds none.
-    A flaky failure needs several `tries` before a case counts as right.
-    """
+def shrink(failure: Result, run: Callable[[Case], Result], seconds: float, supports: Supports | None = None) -> Result:
+    """The smallest failure of the same kind that is found in that time."""
     supports = supports or replace(Supports.everything(), stage=failure.case.stage)
-    shrinker = _Shrinker(failure, run, time.monotonic() + seconds, supports, tries, known)
+    shrinker = _Shrinker(failure, run, time.monotonic() + seconds, supports)
     before = None
     while before != shrinker.case:
         before = shrinker.case
         shrinker.go_round()
-    return shrinker.best if shrinker.best.signature else shrinker.familiar or shrinker.best
+    return shrinker.best
 
 
-def contains(case: Case, minimal: Case) -> bool:
-    """Whether `case` has all that the shrunk case `minimal` was found to need."""
-    if any(getattr(minimal, name) not in (getattr(_PLAIN, name), getattr(case, name)) for name in _KINDS):
-        return False
-    if not minimal.tokens and case.tokens:
-        return False
-    return all(
-        has >= needs or needs <= plain
-        for has, needs, plain in zip(*map(_amounts, (case, minimal, _PLAIN)), strict=True)
-    )
+def with_slots(case: Case, slots: int) -> Changes:
+    ranks = case.ranks[:slots]
+    if case.adapters:
+        return {"ranks": ranks, "adapters": case.adapters[:slots], "disabled": ()}
+    ranks = (*ranks[:-1], case.rank) if ranks else ()
+    return {"ranks": ranks, "disabled": (slots - 1,) if case.disabled and slots else ()}
 
 
-def _amounts(case: Case) -> tuple[int, ...]:
-    split = case.split or Split()
-    sizes = (case.tokens, case.experts, case.top_k, case.hidden, case.intermediate, case.tp, case.slots)
-    has = (case.disabled, case.calls, case.shared_intermediate, split.sharded_adapters, split.transport != "in-turn")
-    return (*sizes, case.rank, case.has_expert_map, *map(bool, has))
+def with_experts(case: Case, experts: int) -> Changes:
+    """Those kept are spread over the old ones, so that a placement keeps its pattern or its ends."""
+    changes: Changes = {"experts": experts, "top_k": min(case.top_k, experts)}
+    if case.local_experts:
+        spread = dict.fromkeys(e * experts // case.experts for e in case.local_experts)
+        changes["local_experts"] = tuple(spread)[: max(1, experts - 1)]
+    if case.split and case.split.owners:
+        changes["split"] = replace(case.split, owners=(case.split.owners * experts)[:experts])
+    return changes
 
 
 class _Shrinker:
-    def __init__(
-        self,
-        best: Result,
-        run: Callable[[Case], Result],
-        deadline: float,
-        supports: Supports,
-        tries: int,
-        known: Collection[str],
-    ) -> None:
-        self.best, self._run, self._deadline, self._supports, self._tries = best, run, deadline, supports, tries
-        self._tried, self._known = {best.case}, known
-        self.familiar: Result | None = None  # the last failure met that had a known cause
+    def __init__(self, best: Result, run: Callable[[Case], Result], deadline: float, supports: Supports) -> None:
+        self.best, self._run, self._deadline, self._supports = best, run, deadline, supports
+        self._tried = {best.case}
 
     @property
     def case(self) -> Case:
@@ -108,9 +91,9 @@ class _Shrinker:
         if len(case.adapters) > 1:
             files = zip(case.ranks, case.adapters, strict=True)
             self._first(*({"ranks": (rank,), "adapters": (file,), "disabled": ()} for rank, file in files))
-        self._lower(lambda c: c.slots, 0, self._with_slots)
+        self._lower(lambda c: c.slots, 0, lambda slots: with_slots(self.case, slots))
         if generated:
-            self._lower(lambda c: c.experts, 1, self._with_experts)
+            self._lower(lambda c: c.experts, 1, lambda experts: with_experts(self.case, experts))
             self._lower(lambda c: c.top_k, 1, lambda k: {"top_k": k})
         self._first({"shared_intermediate": 0}, {"shared_intermediate": min(32, self.case.shared_intermediate)})
         self._first({"disabled": ()})
@@ -121,6 +104,8 @@ class _Shrinker:
             plainer = _WIDTHS[: _WIDTHS.index(now)] if now in _WIDTHS else [w for w in _WIDTHS if w < max(now, 34)]
             self._first(*({name: width} for width in plainer), *([{name: now // 2}] if now > 2 * _WIDTHS[-1] else ()))
         if not case.adapters:
+            if len(set(self.case.ranks)) > 1 and self.case.ranks not in _UNEQUAL_RANKS:
+                self._first(*({"ranks": ranks} for ranks in ((1,), *_UNEQUAL_RANKS)))
             self._lower(lambda c: c.rank, 1, lambda R: {"ranks": [min(R, r) for r in self.case.ranks]})
         self._first(*self._simpler_splits())
 
@@ -137,25 +122,6 @@ class _Shrinker:
             ):
                 yield {"split": replace(split, **changes)}
 
-    def _with_slots(self, slots: int) -> Changes:
-        ranks = self.case.ranks[:slots]
-        if self.case.adapters:
-            return {"ranks": ranks, "adapters": self.case.adapters[:slots], "disabled": ()}
-        ranks = (*ranks[:-1], self.case.rank) if ranks else ()
-        return {"ranks": ranks, "disabled": (slots - 1,) if self.case.disabled and slots else ()}
-
-    def _with_experts(self, experts: int) -> Changes:
-        """Those kept are spread over the old ones, so that a placement keeps its pattern or its ends."""
-        case, split = self.case, self.case.split
-        changes: Changes = {"experts": experts, "top_k": min(case.top_k, experts)}
-        if case.local_experts:
-            changes["local_experts"] = tuple(dict.fromkeys(e * experts // case.experts for e in case.local_experts))[
-                : max(1, experts - 1)
-            ]
-        if split and split.owners:
-            changes["split"] = replace(split, owners=split.owners[:experts])
-        return changes
-
     def _lower(self, size: Callable[[Case], int], least: int, changes: Callable[[int], Changes]) -> None:
         """Try the few smallest sizes, with other values too since those may matter; then bisect for a threshold."""
         for small in range(least, 5):
@@ -164,6 +130,11 @@ class _Shrinker:
         if self._first(*(changes(4) | {"seed": seed} for seed in (1, 2, 3))):
             return
         passes = 4
+        for power in (2**n for n in range(size(self.case).bit_length() - 1, 5, -1)):  # thresholds mostly lie at one
+            if power < size(self.case) and not self._attempt(changes(power)):
+                passes = power
+                self._first(*(changes(power + more) for more in (1, 4) if power + more < size(self.case)))
+                break
         while size(self.case) - passes > 1:
             middle = (passes + size(self.case)) // 2
             if not self._attempt(changes(middle)):
@@ -178,14 +149,7 @@ class _Shrinker:
             if case in self._tried or self._supports.refusal(case):
                 return False
             self._tried.add(case)
-            for _ in range(self._tries):
-                if time.monotonic() > self._deadline:
-                    return False
-                result = self._run(case)
-                if result.status == self.best.status and self.best.signature in ("", result.signature):
-                    if not self.best.signature and result.signature in self._known:
-                        self.familiar = result
-                        return False
-                    self.best = result
-                    return True
+            if time.monotonic() <= self._deadline and (result := self._run(case)).kind == self.best.kind:
+                self.best = result
+                return True
         return False

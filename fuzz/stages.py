@@ -14,6 +14,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.stages import RouteProblem, Stage
 from moecheck.core.target import Target
 from moecheck.core.tensors import named_tensors
+from moecheck.fuzz.advising import nudged
 from moecheck.fuzz.calling import Clock, Ended, in_target, kept, require_intact
 from moecheck.fuzz.digest import digest
 from moecheck.fuzz.hostile import Guarded
@@ -58,13 +59,19 @@ def stage_of(target: Target, case: Case) -> Stage:
 
 
 class StageExamination:
-    def __init__(self, case: Case, home: torch.device, device: torch.device, clock: Clock) -> None:
+    def __init__(self, case: Case, home: torch.device, device: torch.device, clock: Clock, nudge: bool = False) -> None:
         """The target runs on `device`, and the oracle on `home`."""
         self._case, self._home, self._device, self._clock = case, home, device, clock
+        self._nudge = nudge
+
+    def nudged(self) -> "StageExamination":
+        return StageExamination(self._case, self._home, self._device, self._clock, nudge=True)
 
     def run(self, target: Target) -> Verdict:
         stage = stage_of(target, self._case)
         problem = stage.problem(self._case, self._home)
+        if self._nudge:
+            problem = nudged(problem)
         guarded = Guarded(problem, self._device)
         with in_target(self._device, self._clock):
             layer = target.prepare(guarded.problem)

@@ -17,8 +17,8 @@ def cases(
 ) -> st.SearchStrategy[Case]:
     """Cases that `supports` takes and that fit `memory` bytes, by construction: none is filtered out.
 
-    `scales` are among tiny, small, medium, model and huge. `pins` fix any field of `Case`, or `slots`, `rank`, `ep`
-    and `tp`.
+    `scales` are among tiny, small, medium, model, huge and thin. `pins` fix any field of `Case`, or `slots`,
+    `rank`, `ep` and `tp`.
     """
     if isinstance(scales, str) or not scales or not set(scales) <= set(SCALES):
         raise InputError(f"scales must list some of {', '.join(SCALES)}; got {scales!r}")

@@ -1,8 +1,10 @@
 """One case against one target, in this process, with whatever happens turned into a result."""
 
 import contextlib
+import functools
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,17 +16,32 @@ from moecheck.core.case import Case
 from moecheck.core.memory import MemoryBudget, TooLarge
 from moecheck.core.target import Target
 from moecheck.files.building import build
-from moecheck.fuzz.calling import Clock, Ended, out_of_memory
+from moecheck.fuzz.advising import with_advice
+from moecheck.fuzz.autotuning import sweep
+from moecheck.fuzz.calling import REFUSED, Clock, Ended, out_of_memory, reference_calls
 from moecheck.fuzz.examination import Examination
+from moecheck.fuzz.launches import launches
 from moecheck.fuzz.parallel.examination import SplitExamination
 from moecheck.fuzz.parallel.processes import RankProcesses
-from moecheck.fuzz.result import Result
+from moecheck.fuzz.result import PAST_A_LIMIT, Detail, Result
+from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
 from moecheck.fuzz.sizes import is_light, peak_bytes
 from moecheck.fuzz.stages import StageExamination
 
 # A limit is at least 6σ for one verdict in a million. At 1.5 times that, chance is no longer a candidate.
 MARGINAL = 1.5
 _FRESH_DRAWS = 3
+_THIN_SECONDS = 10
+# The function of the reference that gives each stage's answer.
+_REFERENCE_OF = {
+    "layer": "layer",
+    "route": "route",
+    "align": "align",
+    "project": "project_pairs",
+    "lora": "adapter_terms",
+    "activate": "activate",
+    "combine": "combine_local",
+}
 
 AnyExamination = Examination | SplitExamination | StageExamination
 Examiner = Callable[[Case], AnyExamination]
@@ -35,6 +52,7 @@ def examine(
     device: torch.device | str,
     clock: Clock = contextlib.nullcontext,
     processes: RankProcesses | None = None,
+    detail: Detail = "cause",
 ) -> AnyExamination:
     device = torch.device(device)
     home = torch.device("cpu") if is_light(case) else device
@@ -42,7 +60,7 @@ def examine(
         return StageExamination(case, home, device, clock)
     p = build(case, home)
     if case.split is None:
-        return Examination(case, p, device, clock)
+        return Examination(case, p, device, clock, detail)
     return SplitExamination(case, p, device, clock, processes)
 
 
@@ -54,6 +72,7 @@ def run_case(
     clock: Clock = contextlib.nullcontext,
     processes: RankProcesses | None = None,
     margin: float = 1,
+    detail: Detail = "cause",
 ) -> Result:
     """`clock` is entered whenever the target's own code runs. `margin` multiplies the memory that is reserved."""
     if refusal := target.supports.refusal(case):
@@ -65,7 +84,7 @@ def run_case(
     try:
         with budget.reserve(max(needed, min(budget.limit, int(needed * margin)))):
             start = time.perf_counter()
-            result = try_case(case, target, lambda of: examine(of, device, clock, processes))
+            result = try_case(case, target, lambda of: examine(of, device, clock, processes, detail))
             return replace(result, seconds=time.perf_counter() - start, estimate_bytes=needed)
     except TooLarge as error:
         return Result(case, "skip", str(error), estimate_bytes=needed)
@@ -89,6 +108,15 @@ def try_case(case: Case, target: Target, examiner: Examiner) -> Result:
     return replace(result, status="inconclusive", reason=reason, signature="")
 
 
+def is_refused(case: Case, target: Target, device: torch.device, clock: Clock = contextlib.nullcontext) -> bool:
+    """Whether the target raises `Unsupported` for it."""
+    try:
+        examine(case, device, clock, detail="status").run(target)
+    except Ended as ended:
+        return ended.signature == REFUSED
+    return False
+
+
 def own_error(case: Case, error: Exception) -> Result:
     """An exception outside the target's code must not pass unseen, nor be laid at the target's door for certain."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -98,19 +126,49 @@ def own_error(case: Case, error: Exception) -> Result:
 
 
 def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:
+    """With each autotune config in turn, up to the first that does not pass."""
+    results: list[Result] = []
+    judged: dict[str, dict[str, None]] = defaultdict(dict)
+    examination = functools.cache(lambda: examiner(case))
+    reference_calls.clear()
+    launches().raised.clear()
+    with contextlib.closing(sweep().rounds(case.id)) as rounds:
+        for _ in rounds:
+            results.append(_one_round(case, target, examination))
+            configs = sweep().in_round
+            if sweep().is_first_config:
+                first_config_digest = results[-1].digest
+            for kernel, labels in configs.items() if results[-1].is_judged else ():
+                judged[kernel] |= dict.fromkeys(labels)
+            if results[-1].status != "pass":
+                break
+    result = max(results, key=lambda each: (each.status != "pass", each.budget_used or 0))
+    if result.is_failure and configs:
+        used = "; ".join(f"{kernel} with {' and '.join(labels)}" for kernel, labels in configs.items())
+        result = replace(result, reason=f"{result.reason}\nAutotune config: {used}.")
+    if result.status == "pass":  # the first config's bits do not depend on which was the fastest
+        result = replace(result, digest=first_config_digest, remarks=_remarks(case))
+    return replace(result, configs={kernel: list(labels) for kernel, labels in judged.items()} or None)
+
+
+def _one_round(case: Case, target: Target, examination: Callable[[], AnyExamination]) -> Result:
     try:
-        verdict = examiner(case).run(target)
+        with _interpreter_allowance(case):
+            verdict = examination().run(target)
+            if verdict.looser_contract:
+                verdict = with_advice(verdict, lambda: examination().nudged().run(target))
     except Ended as ended:
-        if ended.refusal and target.supports.refusal(replace(case, past_limit=False)):
+        if ended.refusal and _limit_passed(case, target):
             return Result(case, "skip", "one past a declared limit, and refused cleanly", declined=True)
-        return Result(case, ended.status, ended.reason, ended.signature, declined=ended.status == "skip")
+        return _past_limit(Result(case, ended.status, ended.reason, ended.signature), target)
     except (RuntimeError, MemoryError) as error:
         if reason := out_of_memory(error):
             return Result(case, "oom", reason)
         raise
-    return Result(
+    result = Result(
         *(case, verdict.status, verdict.reason),
         signature=verdict.cause,
+        explanation=verdict.explanation,
         wrong_tokens=len(verdict.tokens),
         max_z=verdict.max_z,
         rms_z=verdict.rms_z,
@@ -121,3 +179,39 @@ def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:
         profile=verdict.profile,
         digest=verdict.digest,
     )
+    return _past_limit(result, target)
+
+
+def _interpreter_allowance(case: Case) -> contextlib.AbstractContextManager[None]:
+    """A kernel with a program for each token would take minutes over a thin case, and be blamed for a hang."""
+    if case.tokens <= min(CHUNK_TOKENS):
+        return contextlib.nullcontext()
+    excuse = f"a batch of over {min(CHUNK_TOKENS):,} tokens would take the interpreter too long; a GPU judges it"
+    return launches().interpreting_within(_THIN_SECONDS, excuse)
+
+
+def _limit_passed(case: Case, target: Target) -> str | None:
+    return target.supports.refusal(replace(case, past_limit=False))
+
+
+def _past_limit(result: Result, target: Target) -> Result:
+    """A failure there is first of all a missing refusal."""
+    if not result.is_failure or not (limit := _limit_passed(result.case, target)):
+        return result
+    rule = (
+        f"This case is one past what the target declares ({limit}). There it must be right, or refuse: "
+        "raise moecheck.Unsupported, ValueError, AssertionError or RuntimeError."
+    )
+    if result.status == "fail":
+        return result.explained_by(PAST_A_LIMIT, rule)
+    return replace(result, reason=f"{result.reason}\n{rule}")
+
+
+def _remarks(case: Case) -> tuple[str, ...]:
+    found = [
+        f"A launch of {kernel} raised {error}, and the target carried on without it"
+        for kernel, error in launches().raised.items()
+    ]
+    if (answer := _REFERENCE_OF.get(case.stage)) in reference_calls:
+        found.append(f"The target called moecheck.reference.{answer}, so the reference may be all that was judged")
+    return tuple(found)

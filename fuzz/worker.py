@@ -19,7 +19,7 @@ import psutil
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.host import SHARE_OF_FREE, allocator_settings, format_bytes, free_host_bytes, parse_bytes
-from moecheck.fuzz.result import Result
+from moecheck.fuzz.result import Detail, Result
 from moecheck.fuzz.sizes import PROCESS_BYTES
 from moecheck.fuzz.spawning import LOAD_SECONDS, ending, spawn
 
@@ -37,6 +37,7 @@ class Worker:
     `number` chooses among several cards. At most `echo` bytes of what the target prints go on to stderr.
     With `timed`, a case that passes is timed too. `path` adds to the folders in which modules are looked for.
     `frugal` gives up some speed to hold less host memory, and is the default where `memory` is given.
+    `rotate_configs` lets the interpreter spread a long list of autotune configs over many cases.
     """
 
     def __init__(
@@ -51,10 +52,12 @@ class Worker:
         timed: bool = False,
         path: Sequence[str] = (),
         frugal: bool | None = None,
+        rotate_configs: bool = False,
     ) -> None:
         self.target, self._timeout, self._echo, self._timed = target, timeout, echo, timed
         limit = parse_bytes(memory) if memory else None
         self._settings = {"target": target, "device": device, "memory": limit, "number": number, "path": list(path)}
+        self._settings["rotate_configs"] = rotate_configs
         # Threads that spin while they wait make the oracle's many small steps a hundred times slower on a busy machine.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._environment |= allocator_settings(limit is not None if frugal is None else frugal)
@@ -82,7 +85,7 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def run(self, case: Case, limit: int | None = None, margin: float = 1) -> Result:
+    def run(self, case: Case, limit: int | None = None, margin: float = 1, detail: Detail = "cause") -> Result:
         """The timeout counts the target's own time: not building, compiling Triton kernels, or judging.
 
         `limit` replaces the memory budget, and `margin` multiplies what the case reserves of it.
@@ -98,7 +101,7 @@ class Worker:
             return Result(case, status, reason, signature, seconds=time.monotonic() - began)
 
         try:
-            request = {"case": case.to_dict(), "limit": limit, "margin": margin, "timed": self._timed}
+            request = {"case": case.to_dict(), "limit": limit, "margin": margin, "timed": self._timed, "detail": detail}
             self._connection.send_bytes(json.dumps(request).encode())
             while True:
                 start = time.monotonic()
@@ -131,6 +134,10 @@ class Worker:
             result = replace(result, reason=result.reason + _traceback(self._tail))
             self._tail = b""
         return result
+
+    def run_for(self, case: Case, detail: Detail) -> Result:
+        """As an investigation calls it."""
+        return self.run(case, detail=detail)
 
     def _start(self) -> None:
         self._process, self._connection = spawn(

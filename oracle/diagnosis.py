@@ -1,7 +1,7 @@
 """Choosing among explanations. One fits if the output, corrected by it, would pass; where none does, we say so."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,21 +17,35 @@ from moecheck.oracle.statistics import worst
 _MOST_TOKENS, _MOST_PRODUCTS = 64, 2**27  # every explanation runs the layer on the tokens examined
 # A gain of 50 in Σz² is a likelihood ratio of e²⁵, with room for errors that are not independent.
 _DECISIVE = 50
+# With one hidden channel or one token, nearly any error is some term times a number. A number that was fitted to one
+# token must also predict three others.
+_LEAST_WIDTH, _LEAST_TOKENS = 8, 4
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str  # a short name; empty if none is known
+    sentence: str
+    looser_contract: str = ""  # one under which an error with no known cause would pass
+
+
+_TOO_FEW = Diagnosis("", "Too few tokens are wrong to tell causes apart.")
 
 
 def explain(
     p: Subject, contract: Contract, truth: Tensor, sigma: Tensor, output: Tensor, tokens: tuple[int, ...]
-) -> tuple[str, str]:
-    """A short name for the cause, empty if none is known, and a sentence."""
+) -> Diagnosis:
     wrong = torch.zeros(p.tokens, dtype=torch.bool, device=truth.device)
     wrong[list(tokens)] = True
     if not output[wrong].isfinite().all():
-        return (
+        return Diagnosis(
             "not finite",
             "They hold NaN or infinity: memory that was never written or lies outside a tensor, or an overflow.",
         )
+    if min(p.hidden, p.intermediate) < _LEAST_WIDTH:
+        return Diagnosis("", "The case is too narrow to tell causes apart.")
 
-    room = max(2, min(_MOST_TOKENS, _MOST_PRODUCTS // (p.top_k * p.hidden * p.intermediate)))
+    room = max(2 * _LEAST_TOKENS, min(_MOST_TOKENS, _MOST_PRODUCTS // (p.top_k * p.hidden * p.intermediate)))
     usable = (truth.isfinite() & sigma.isfinite() & output.isfinite()).all(1)
     rows = _spread(torch.where(wrong)[0], room)
     rows = torch.cat([rows, _spread(torch.where(usable & ~wrong)[0], room - len(rows))])
@@ -42,18 +56,17 @@ def explain(
     # An error that is the same in every column, as on constant inputs, would suit any formula with a free number.
     featureless = _passes(evidence, panel.truth + (evidence.output - panel.truth).roll(1, 1))
     formulas = (each for each in fixed_formulas(evidence) if not (each.fitted and featureless))
-    fitting = sorted(_fitting(evidence, formulas), key=lambda each: each[0])
-    if fitting:
-        return _plainest(fitting, panel)
+    if fitting := sorted(_fitting(evidence, formulas), key=lambda each: each[0]):
+        return _plainest(fitting, panel, len(tokens))
     if featureless:
-        return "", "The error is alike in all columns, which leaves too little to tell its cause."
-    if coarser := _coarser_contract(evidence, contract):
-        return "lower precision", f"No change of formula explains it, and it would pass if it declared {coarser}."
+        return Diagnosis("", "The error is alike in all columns, which leaves too little to tell its cause.")
+    if len(tokens) >= _LEAST_TOKENS and (looser := _looser_contract(evidence, contract)):
+        return Diagnosis("", f"None of the formulas tried fits. The error is as large as with {looser}.", looser)
     for left, _, explanation in _fitting(evidence, by_token(evidence)):
         # With unknowns for each token, anything would shave a little off a marginal alarm.
         if left < float(evidence.misfit(panel.truth).sum()) / 4:
-            return explanation.cause, explanation.sentence
-    return "", "None of the explanations tried fits the error."
+            return Diagnosis(explanation.cause, explanation.sentence)
+    return Diagnosis("", "None of the explanations tried fits the error.")
 
 
 def _spread(indices: Tensor, count: int) -> Tensor:
@@ -85,7 +98,7 @@ def _passes(e: Evidence, predicted: Tensor) -> bool:
     return worst(e.panel.scores(z))[0] <= 1
 
 
-def _plainest(fitting: list[tuple[float, int, Explanation]], panel: Panel) -> tuple[str, str]:
+def _plainest(fitting: list[tuple[float, int, Explanation]], panel: Panel, wrong_tokens: int) -> Diagnosis:
     """Of those that fit as well as the best, the first. If they disagree on the cause and on the output, none."""
     tied = sorted((each for each in fitting if each[0] < fitting[0][0] + _DECISIVE), key=lambda each: each[1])
     first = tied[0][2]
@@ -93,11 +106,13 @@ def _plainest(fitting: list[tuple[float, int, Explanation]], panel: Panel) -> tu
         same_term = other.cause.removesuffix(" scaled") == first.cause.removesuffix(" missing")
         distance = float(((other.output - first.output) / panel.sigma).square().sum())
         if other.cause != first.cause and not same_term and distance > _DECISIVE / 10:
-            return "", f"Two explanations fit equally. {first.sentence} Or: {other.sentence}"
-    return first.cause, first.sentence
+            if wrong_tokens < _LEAST_TOKENS and (first.fitted or other.fitted):
+                return _TOO_FEW
+            return Diagnosis("", f"Two explanations fit equally. {first.sentence} Or: {other.sentence}")
+    return _TOO_FEW if first.fitted and wrong_tokens < _LEAST_TOKENS else Diagnosis(first.cause, first.sentence)
 
 
-def _coarser_contract(e: Evidence, contract: Contract) -> str:
+def _looser_contract(e: Evidence, contract: Contract) -> str:
     declared, usual = contract.precision, frozenset(USUAL_PLACES)
     options = {"rounding at all the usual places": replace(declared, rounds=usual | set(declared.rounds))}
     if contract.dtype == torch.float32:

@@ -61,6 +61,7 @@ def fixed_formulas(e: Evidence) -> Iterator[Explanation]:
     for family in (
         _scaled_terms,
         _weight_on_other_side,
+        _other_weights,
         _misweighted_terms,
         _activations,
         _weight_decodings,
@@ -97,11 +98,11 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
         yield Explanation(
             "expert missing", f"They lack the share of experts {experts}.", truth - _mix(lost.double(), shares)
         )
-        yield Explanation(
-            "routing weight",
-            "The experts are right, but their routing weights are not.",
-            truth + _mix(gains - 1, shares),
-        )
+        if _vary_within_experts(gains, shares, e):
+            cause, sentence = "routing weight", "The experts are right, but their routing weights are not."
+        else:  # a wrong scale of an expert's weights would look the same
+            cause, sentence = "", "Each expert's share points the right way, but has the wrong size."
+        yield Explanation(cause, sentence, truth + _mix(gains - 1, shares))
     if not p.weight_on_input and 1 < p.local_experts <= min(64, p.hidden // _COLUMNS_PER_UNKNOWN):
         ids = torch.arange(p.local_experts, device=truth.device).expand(p.tokens, -1)
         x = p.x.repeat(1, p.local_experts) if isinstance(p, Piece) else p.x
@@ -109,6 +110,21 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
         outputs = expert_terms(every, Pairs.of(every), Arithmetic(1, torch.float64))[:, :, 0]
         sentence = "They hold the output of an expert that they were not routed to."
         yield Explanation("wrong expert", sentence, _mix(_least_squares(outputs, e), outputs))
+
+
+def _vary_within_experts(gains: Tensor, shares: Tensor, e: Evidence) -> bool:
+    """Whether the factors [T, k] on the experts' shares belong to the pairs, and not to the experts or the slots."""
+    p = e.problem
+    counted = (shares != 0).any(2) & e.wrong[:, None]
+    kinds = (p.topk_ids * (p.slots + 1) + p.token_slot[:, None] + 1)[counted]
+    _, kind, counts = kinds.unique(return_inverse=True, return_counts=True)
+    errors = gains[counted] - 1
+    means = errors.new_zeros(len(counts)).index_add_(0, kind, errors) / counts
+    spare = len(errors) - len(counts)
+    # FP8 inputs are so noisy that these factors can stand in for other errors.
+    if spare < 4 or p.fp8_activations:
+        return False
+    return bool((errors - means[kind]).square().sum() / spare > 0.05 * errors.square().mean())
 
 
 def _least_squares(vectors: Tensor, e: Evidence) -> Tensor:
@@ -198,9 +214,13 @@ def _weight_on_other_side(e: Evidence) -> Iterator[Explanation]:
         return
     sentence = f"The routing weight is applied to the experts' {'output' if p.weight_on_input else 'input'}."
     yield Explanation("routing weight", sentence, reference.layer(replace(p, weight_on_input=not p.weight_on_input)))
-    if p.weight_on_input:
-        twice = reference.layer(replace(p, topk_weights=p.topk_weights.square()))
-        yield Explanation("routing weight", "The routing weight is applied to the experts' input twice.", twice)
+
+
+def _other_weights(e: Evidence) -> Iterator[Explanation]:
+    p = e.problem
+    weights, total = p.topk_weights, p.topk_weights.sum(1, keepdim=True)
+    for how, used in (("applied twice", weights.square()), ("left out", weights**0), ("normalized", weights / total)):
+        yield Explanation("routing weight", f"The routing weights are {how}.", _exact(replace(p, topk_weights=used)))
 
 
 def _misweighted_terms(e: Evidence) -> Iterator[Explanation]:
@@ -211,6 +231,12 @@ def _misweighted_terms(e: Evidence) -> Iterator[Explanation]:
     for name in (name for name in e.panel.directions.names if name.startswith("down.")):
         output = e.run(_changing((name,), lambda value: value * factor))[0]
         yield Explanation("routing weight", f"The {name.replace('.', ' ')} {how}.", output)
+    if e.problem.weight_on_input and e.problem.rank:
+        early = {"gate.adapter": 1 / weight, "up.adapter": 1 / weight}
+        sentence = "The adapters get the input without its routing weight"
+        for factors, more in ((early, ""), (early | {"down.adapter": weight}, ", and apply that to down's term")):
+            output = e.run(_Altered(lambda name, value, factors=factors: value * factors.get(name, 1)))[0]  # type: ignore[misc]
+            yield Explanation("routing weight", f"{sentence}{more}.", output)
 
 
 def _activations(e: Evidence) -> Iterator[Explanation]:
@@ -256,6 +282,12 @@ def _weight_decodings(e: Evidence) -> Iterator[Explanation]:
     for span in (2, 4, 8):
         output = reference.layer(p.with_projections(functools.partial(shared_scales, span=span)))
         yield Explanation("weight decoding", f"One scale serves {span} blocks along K.", output)
+
+    def first_scales(_: str, q: Projection) -> Projection:
+        return q if q.scales is None else replace(q, scales=q.scales[:1].expand_as(q.scales))
+
+    output = reference.layer(p.with_projections(first_scales))
+    yield Explanation("weight decoding", "Every expert is given the scales of the first.", output)
 
 
 def _short_sums(e: Evidence) -> Iterator[Explanation]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck import reference
-from moecheck.core.chunks import BUDGET_ELEMENTS, WITNESS_ELEMENTS, WITNESSES
+from moecheck.core.chunks import BUDGET_ELEMENTS, MOST_WITNESSED, WITNESS_ELEMENTS, WITNESSES
 from moecheck.core.errors import InputError
 from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.precision import Precision
@@ -108,8 +108,8 @@ class Expectation:
         z = standardized(output, self.truth, self.sigma)
         usable = (self.truth.isfinite() & self.sigma.isfinite()).all(1)
         # With errors that use their whole budget Σz² would average H. Correct kernels use a third of that or less.
-        ratios = torch.maximum(z.abs().amax(1) / self.panel.element_limit, z.square().mean(1).sqrt()) * usable
-        suspected = ratios > 1
+        ratios = z.abs().amax(1) / self.panel.element_limit * usable
+        suspected = (ratios > 1) | ((z.square().mean(1) > 1) & usable)
         suspected[self.sample] = False
         scores: list[Scores] = []
         sound = True
@@ -123,6 +123,7 @@ class Expectation:
             found = [each for each in panel.scores(z[tokens]) if each.members is None or not scores]
             ratios[tokens] = torch.stack([each.ratios for each in found if each.members is None]).amax(0)
             scores += found
+            suspected[tokens] = False
         z[~usable] = 0
 
         used, test, index = worst(scores)
@@ -131,15 +132,23 @@ class Expectation:
         if diagnose and (measure or used > 1):
             verdict = self._measured(verdict, output, z, usable)
         if used > 1:
-            wrong, subject = torch.where(ratios > 1)[0], ""
+            # Once one is found wrong, the other suspects are not examined. Those far past the budget are wrong too.
+            wrong, subject = torch.where((ratios > 1) | (suspected & (z.square().mean(1) > 4)))[0], ""
             if not len(wrong) and test.members is not None:  # no token is wrong by itself
                 wrong, subject = self.sample[test.members[index]], test.labels[index]
             verdict = replace(verdict, status="fail", test=test.test, tokens=tuple(wrong.tolist()))
             if not diagnose:
                 return verdict
-            cause, sentence = explain(self.problem, self.contract, self.truth, self.sigma, output, verdict.tokens)
+            diagnosis = explain(self.problem, self.contract, self.truth, self.sigma, output, verdict.tokens)
             where = locate(self.problem, z, verdict.tokens, used, subject, self.numbers)
-            return replace(verdict, reason=f"{where} {sentence}", cause=cause)
+            return replace(
+                verdict,
+                reason=f"{where} {diagnosis.sentence}",
+                cause=diagnosis.cause,
+                explanation=diagnosis.sentence,
+                looser_contract=diagnosis.looser_contract,
+                residual=self.panel.off_the_truth(z[self.sample]) if diagnosis.looser_contract else None,
+            )
         if self._probe_steps is not None:
             return self._judge_probe(output, self._probe_steps)
         if not usable.all():
@@ -214,7 +223,7 @@ class Expectation:
 
 def witnessed_at_once(p: Subject) -> int:
     """The most tokens that one panel examines."""
-    return max(4, _tokens_within(p, WITNESS_ELEMENTS, WITNESSES))
+    return min(MOST_WITNESSED, max(4, _tokens_within(p, WITNESS_ELEMENTS, WITNESSES)))
 
 
 def _tokens_within(p: Subject, elements: dict[str, int], copies: int) -> int:

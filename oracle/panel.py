@@ -88,6 +88,11 @@ class Panel:
     def z(self, output: Tensor) -> Tensor:
         return standardized(output, self.truth, self.sigma).masked_fill_(~self.usable[:, None], 0)
 
+    def off_the_truth(self, z: Tensor) -> Tensor:
+        """What is left of `z` once a scaling of each token's whole output is taken away."""
+        along = torch.nn.functional.normalize(self.scaled[:, 0], dim=1)
+        return z - along * (z * along).sum(1, keepdim=True)
+
     def adapter_error_seen(self, z: Tensor) -> float | None:
         """The least share by which any one projection's adapter term, made larger or smaller, would fail a fit."""
         chosen = [n for n, name in enumerate(self.directions.names) if name.endswith(".adapter")]

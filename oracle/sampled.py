@@ -36,14 +36,14 @@ class SampledExpectation:
         self._problem, self._precision, self._tokens = p, precision, sampled_tokens(p)
         self._sample = self._expect(self._tokens)
 
-    def judge(self, output: Any, measure: bool = True) -> Verdict:
+    def judge(self, output: Any, diagnose: bool = True, measure: bool = True) -> Verdict:
         if fault := wrong_form(output, self._problem.x):
             return Verdict("fail", fault, "form", cause="form")
         tokens, expectation = self._tokens, self._sample
         if strays := torch.where(~output.sum(1, dtype=torch.float32).isfinite())[0][:_RUN].tolist():
             tokens = sorted({*tokens, *strays})
             expectation = self._expect(tokens)
-        verdict = expectation.judge(output[tokens], measure=measure)
+        verdict = expectation.judge(output[tokens], diagnose, measure)
         reason = f"{verdict.reason} A sample of {len(tokens)} of the {len(output):,} tokens was judged.".strip()
         return replace(verdict, reason=reason, tokens=tuple(tokens[t] for t in verdict.tokens), sampled=len(tokens))
 

@@ -29,18 +29,16 @@ class Account:
 
     def complaints(self) -> list[str]:
         """Why a run with no failure is still no pass."""
-        missing = sorted(self.limits.required_kernels - set(self.tally.kernels))
-        launched = ", ".join(sorted(self.tally.kernels)) or "none"
         return [
             *self.gaps,
             *filter(None, [self.tally.shortfall(self.limits.min_judged)]),
-            *(f"No judged case launched the kernel {name}. Those launched: {launched}." for name in missing),
+            *self.tally.missing_kernels(self.limits.required_kernels),
             *(f"The known failure {each.name} looks fixed: remove it from the ledger." for each in self.ledger.fixed()),
         ]
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.tally.failures else 2 if self.complaints() else 0
+        return 1 if self.tally.failures or self.findings.found else 2 if self.complaints() else 0
 
     def to_dict(self) -> dict[str, Any]:
         tally = self.tally
@@ -50,6 +48,9 @@ class Account:
             "known": dict(tally.known),
             "findings": [each.result.case.id for each in self.findings.found],
             "kernels": dict(tally.kernels),
+            "configs": tally.configs,
+            "undeclared_limits": tally.limits,
+            "notes": tally.notes(),
             "coverage": self.coverage.summary(),
             "peak_bytes": tally.peak_bytes,
             "complaints": self.complaints(),

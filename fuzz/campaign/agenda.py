@@ -1,9 +1,12 @@
 """What a campaign runs next, and how much memory each case gets."""
 
+import contextlib
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 from moecheck.core.case import Case
+from moecheck.core.errors import InputError
 from moecheck.core.host import parse_bytes
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
@@ -13,7 +16,6 @@ from moecheck.fuzz.campaign.settings import Settings
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import Steering, numbered_case, survey
-from moecheck.fuzz.shrinking import contains
 from moecheck.fuzz.sizes import PROCESS_BYTES
 
 # Idle workers may be charged up to this share of --memory. An unsteered case fits the rest, however many there are.
@@ -64,8 +66,19 @@ class Agenda:
     def observe(self, result: Result) -> None:
         if result.status == "oom":
             self.margin = min(_MOST_MARGIN, 1.25 * self.margin)
+        if result.limits:
+            self._narrow(result.limits)
         if self._steering:
             self._steering.observe(result)
+
+    def _narrow(self, limits: dict[str, Any]) -> None:
+        """Keep to limits that the target did not declare. Unsteered cases stay as their numbers say."""
+        self.supports = self.supports.narrowed(limits)
+        if self._steering and self.supports != self._steering.space.supports:
+            narrower = replace(self._steering.space, supports=self.supports)
+            with contextlib.suppress(InputError):  # the pins may leave no case within them
+                _ = narrower.smallest
+                self._space = self._steering.space = narrower
 
     def survey(self) -> None:
         self._account.coverage.survey(survey(self._space, self.size))
@@ -75,5 +88,5 @@ class Agenda:
         ledger = self._account.ledger
         if any(entry.applies_to(case) for entry in ledger.unsettled()):
             return 10
-        masked = any(contains(case, each.result.case) for each in self._account.findings.found)
+        masked = any(each.covers(case) for each in self._account.findings.found)
         return 0.1 if masked or any(entry.when and entry.applies_to(case) for entry in ledger.entries) else 1

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError, import_extra
-from moecheck.fuzz.result import Result
+from moecheck.fuzz.result import Detail, Result
 from moecheck.fuzz.worker import Worker
 
 LOCAL = "local"
@@ -39,8 +39,8 @@ class _Actor:
     def start(self) -> dict[str, Any]:
         return self._worker.__enter__().info
 
-    def run(self, case: Case, limit: int | None, margin: float) -> tuple[Result, dict[str, Any]]:
-        return self._worker.run(case, limit, margin), self._worker.info
+    def run(self, case: Case, limit: int | None, margin: float, detail: Detail) -> tuple[Result, dict[str, Any]]:
+        return self._worker.run(case, limit, margin, detail), self._worker.info
 
 
 class RayWorker:
@@ -64,8 +64,8 @@ class RayWorker:
         if actor := self._actor:
             self._ray.kill(actor)
 
-    def run(self, case: Case, limit: int | None = None, margin: float = 1) -> Result:
-        return self._ask((case, limit, margin))
+    def run(self, case: Case, limit: int | None = None, margin: float = 1, detail: Detail = "cause") -> Result:
+        return self._ask((case, limit, margin, detail))
 
     def _ask(self, arguments: tuple[Any, ...] | None) -> Any:
         ray = self._ray

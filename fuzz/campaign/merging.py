@@ -36,13 +36,20 @@ def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str
     record.start_afresh()
     findings = account.findings
     for finding in (each for folder in folders for each in read_findings(folder)):
-        if not any(each.explains(finding.result) for each in findings.found):
-            findings.found.append(finding)
-    for folder in folders:
+        findings.add(finding)
+    is_whole = True
+    for folder, run in zip(folders, runs, strict=True):
+        before = account.tally.total
         for result in read_results(folder):
             record.append(account.add(replace(result, profile=read_profile(folder, result.key))))
+        if run.get("finished") and (held := account.tally.total - before) != run.get("cases"):
+            account.gaps.append(f"{folder} counts {run.get('cases')} cases, and its results.jsonl holds {held}.")
+            is_whole = False
     findings.settle_unshrunk()
-    findings.found = [each for each in findings.found if each.cases]
+    # A finding with no cases is one that the ledger now knows, or one whose lines were lost.
+    findings.found = [
+        each for each in findings.found if each.cases or not (is_whole or account.ledger.note(each.result).known)
+    ]
     for finding in findings.found:
         record.save_finding(finding, runs[0]["target"])
 

@@ -18,9 +18,11 @@ from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.agenda import Agenda
 from moecheck.fuzz.campaign.resuming import fingerprint, obstacle, saved_cases
 from moecheck.fuzz.campaign.settings import Settings
-from moecheck.fuzz.findings import Finding, investigate
+from moecheck.fuzz.findings import Finding
+from moecheck.fuzz.investigating import investigate
+from moecheck.fuzz.neighbours import Run
 from moecheck.fuzz.record import Record, read_description, read_findings, read_results, write_json
-from moecheck.fuzz.result import Result
+from moecheck.fuzz.result import Detail, Result
 
 
 class Runner(Protocol):
@@ -32,7 +34,7 @@ class Runner(Protocol):
 
     def __exit__(self, *_: object) -> None: ...
 
-    def run(self, case: Case, limit: int | None = None, margin: float = 1) -> Result: ...
+    def run(self, case: Case, limit: int | None = None, margin: float = 1, detail: Detail = "cause") -> Result: ...
 
     def kill(self) -> None: ...
 
@@ -170,25 +172,28 @@ class Campaign:
         agenda, findings, limits = self.agenda, self.account.findings, self.account.limits
         assert agenda is not None
         with self._lock:
-            enough = limits.max_findings and len(findings.found) + len(findings.waiting) >= limits.max_findings
+            enough = limits.max_findings and len(findings.found) + bool(findings.waiting) >= limits.max_findings
             if enough:
                 self._deadline = min(self._deadline, time.monotonic())
-            suspect = findings.waiting[0] if findings.waiting and not self._investigating else None
+            # Past the deadline, all findings together get the time of two.
+            seconds = min(limits.shrink_time, self._deadline + 2 * limits.shrink_time - time.monotonic())
+            has_time = seconds > limits.shrink_time / 8 or not limits.shrink_time
+            suspect = findings.waiting[0] if findings.waiting and has_time and not self._investigating else None
             self._investigating |= suspect is not None
             job = None if suspect or time.monotonic() >= self._deadline else agenda.next()
 
-        def run(case: Case, index: int | None = None) -> Result:
+        def run(case: Case, detail: Detail, index: int | None = None) -> Result:
             note = self.record.folder / "running" / f"{number}.json"
             write_json(note, {"target": self.settings.target, "index": index, "case": case.to_dict()})
-            result = worker.run(case, agenda.limit, agenda.margin)
+            result = worker.run(case, agenda.limit, agenda.margin, detail)
             if self._stopping.is_set():
                 raise _Stopped
             return replace(result, index=index)
 
         if suspect:
-            self._investigate(suspect, run)
+            self._investigate(suspect, run, seconds)
         elif job:
-            self._keep(run(*job), worker.info["code"])
+            self._keep(run(job[0], "cause", job[1]), worker.info["code"])
         (self.record.folder / "running" / f"{number}.json").unlink(missing_ok=True)
         return bool(suspect or job)
 
@@ -202,13 +207,12 @@ class Campaign:
             self.record.append(result)
             self.agenda.observe(result)
 
-    def _investigate(self, suspect: Finding, run: Callable[[Case], Result]) -> None:
+    def _investigate(self, suspect: Finding, run: Run, seconds: float) -> None:
         assert self.agenda is not None
-        limits, failure = self.account.limits, suspect.result
-        self._notify(f"{failure.status} at {time.monotonic() - self._began:.1f} s, shrinking: {failure.case}")
-        # Past the deadline, all findings together get the time of two.
-        seconds = min(limits.shrink_time, self._deadline + 2 * limits.shrink_time - time.monotonic())
-        finding = investigate(suspect, run, seconds, self.agenda.supports, self.account.findings.causes)
+        failure = suspect.result
+        if not any(each.covers(failure.case) for each in self.account.findings.found):
+            self._notify(f"{failure.status} at {time.monotonic() - self._began:.1f} s, shrinking: {failure.case}")
+        finding = investigate(suspect, run, seconds, self.agenda.supports)
         with self._lock:
             self.account.findings.settle(finding)
             self._investigating = False

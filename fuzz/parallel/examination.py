@@ -8,6 +8,7 @@ from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.problem import Problem
 from moecheck.core.target import Target
+from moecheck.fuzz.advising import nudged
 from moecheck.fuzz.calling import Clock
 from moecheck.fuzz.digest import digest
 from moecheck.fuzz.parallel.in_turn import run_in_turn
@@ -22,6 +23,12 @@ class SplitExamination:
         self, case: Case, whole: Problem, device: torch.device, clock: Clock, processes: RankProcesses | None
     ) -> None:
         self._case, self._whole, self._device, self._clock, self._processes = case, whole, device, clock, processes
+
+    def nudged(self) -> "SplitExamination":
+        """Its ranks run in turn, since processes build their own inputs."""
+        assert self._case.split is not None
+        case = replace(self._case, split=replace(self._case.split, transport="in-turn"))
+        return SplitExamination(case, nudged(self._whole), self._device, self._clock, None)
 
     def run(self, target: Target) -> Verdict:
         split, whole = self._case.split, self._whole

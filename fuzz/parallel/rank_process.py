@@ -19,7 +19,7 @@ from moecheck.core.problem import Problem
 from moecheck.core.target import Target
 from moecheck.files.building import build
 from moecheck.fuzz.calling import Ended, one_call, out_of_memory
-from moecheck.fuzz.launches import Launches
+from moecheck.fuzz.launches import launches
 from moecheck.fuzz.parallel.parts import given_to
 
 
@@ -103,7 +103,7 @@ def serve(connection: Connection) -> None:
         interpreter.enable()
     else:
         torch.cuda.set_device(device)
-    launches = Launches(lambda: send("compiling"), lambda: send("compiled"))
+    launches().watch_compiling(lambda: send("compiling"), lambda: send("compiled"))
     dist.init_process_group(settings["backend"], settings["store"], rank=settings["rank"], world_size=settings["world"])
     target = load_target(settings["target"])
     send("ready")
@@ -118,7 +118,7 @@ def serve(connection: Connection) -> None:
                 raise
             send("ended", arguments=("oom", reason))
         else:
-            send("done", kernels=launches.take()[0])
+            send("done", kernels=launches().take()[0])
             connection.send_bytes(save({name: each.cpu().contiguous().clone() for name, each in tensors.items()}))
             if device.type == "cuda":
                 del tensors

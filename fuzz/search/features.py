@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from moecheck.core.case import OPT_INS, Case, Split
+from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
 
 Feature = tuple[str, str]
 Pair = tuple[Feature, Feature]
@@ -50,6 +51,10 @@ def features(case: Case) -> dict[str, str]:
     elements = {"a weight": E * H * I, "x": T * H, "the pairs' outputs": T * k * H, "the pairs' activations": T * k * I}
     if max(elements.values()) > 2**24:
         found["size"] = next((f"{name} past 2³¹ elements" for name, n in elements.items() if n > 2**31), "large")
+    if min(CHUNK_TOKENS) < T:
+        found["chunks"] = f"past {max(chunk for chunk in CHUNK_TOKENS if chunk < T):,} tokens"
+    if case.stage == "route":
+        found["logits"] = "shifted up" if case.logit_shift > 0 else "shifted down" if case.logit_shift else "centred"
     return {"limit": "one past"} if case.past_limit else found
 
 

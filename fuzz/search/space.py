@@ -25,7 +25,7 @@ from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
 from moecheck.core.presets import PRESETS
 from moecheck.core.supports import Supports
-from moecheck.fuzz.search.thresholds import dispatch_tokens
+from moecheck.fuzz.search.thresholds import CHUNK_TOKENS, dispatch_tokens
 from moecheck.fuzz.sizes import peak_bytes
 
 # Given a name and options, with the plainest first and the likelier repeated, it returns one of them.
@@ -38,6 +38,7 @@ _WORK = {
     "medium": (2**33, 2**27, 2**26, 2**22, 512),
     "model": (2**37, 2**33, 2**30, 2**25, 1024),
     "huge": (2**42, 2**33, 2**30, 2**33, 256),
+    "thin": (2**31, 2**19, 2**19, 2**24, 24),
 }
 SCALES = tuple(_WORK)
 # T, H, I, E and k with over 2³¹ elements in: a weight; x; the pairs' outputs; the pairs' activations.
@@ -56,6 +57,8 @@ _BLOCK_SIZES = (16, 16, 32, 64, 128, 8, 1, 48, 256)
 _REPAIRS: tuple[dict[str, Any], ...] = ({"fp8_activations": True}, {"shared_a": True}, {"ranks": (1,)}, {"top_k": 1})
 _RARELY = (False, False, False, False, True)
 _SEEDS = range(2**16)
+# exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
+LOGIT_SHIFTS = (100, -110)
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,9 @@ class _Draft:
 
     def finish(self) -> Case:
         self._choose_kinds()
-        if self._scale not in ("model", "huge") or not self._choose_real_size():
+        if self._scale == "thin":
+            self._choose_thin_sizes()
+        elif self._scale not in ("model", "huge") or not self._choose_real_size():
             self._choose_ranks()
             self._choose_sizes()
         self._choose_details()
@@ -195,6 +200,17 @@ class _Draft:
         if supports.stage != "layer":
             for name, options in (("block_size", _BLOCK_SIZES), ("router", ROUTERS), ("projection", PROJECTIONS)):
                 self._choose(name, options)
+            self._choose("logit_shift", (0, 0, 0, *LOGIT_SHIFTS))
+
+    def _choose_thin_sizes(self) -> None:
+        """Just past the tokens at which an engine starts another chunk, and so narrow that they cost little."""
+        for name in ("hidden", "intermediate"):
+            self._choose_size(name, (16, 8, 16, 17))
+        self._choose_size("experts", (2, 3, 8), self._with_experts)
+        self._choose_size("tokens", [chunk + more for chunk in CHUNK_TOKENS for more in (1, 3, 17, 130)])
+        self._choose_size("top_k", (1, 2))
+        if self._pins.slots is None and self._pick("adapters", (False, True)):
+            self._try(ranks=(self._pins.rank or 4,) * 2)
 
     def _choose_real_size(self) -> bool:
         if self._scale == "huge":
@@ -256,7 +272,7 @@ class _Draft:
             step()
 
     def _choose_details(self) -> None:
-        case, light = self.case, self._scale in ("model", "huge")
+        case, light = self.case, self._scale in ("model", "huge", "thin")
         if self._scale != "huge":
             self._choose("routing", ("uniform", *ROUTINGS))
         self._choose("values", ("unit",) * 12 + VALUES[1 : 3 if light else None] + ("heavy_tails",))

@@ -20,6 +20,9 @@ _SCHEDULES = {
     "small": {"tiny": (0.5, 0.3), "small": (0.5, 1)},
     "large": {"tiny": (0.3, 0.3), "small": (0.3, 1), "medium": (0.15, 2), "model": (0.1, 6), "huge": (0.15, 8)},
 }
+# Either size has thin cases too: with this schedule when steered, and else as this share of the cases.
+_THIN_SCHEDULE, _THIN_SHARE = (0.06, 1), 0.01
+_FREELY_CHOSEN = ("model", "huge", "thin")  # these are few and dear, so none is a variation of another case
 SIZES = tuple(_SCHEDULES)
 # Triton compiles anew when one of these changes. Cases that share them cost no compilation.
 _COMPILED_IN = (
@@ -62,6 +65,8 @@ def _compiled_in(choices: Choices) -> Choices:
 
 def numbered_case(space: Space, size: str, seed: int, index: int) -> Case:
     """The case of an unsteered campaign. Runs of four share what kernels are compiled for."""
+    if (own := _Picker(f"{seed}/{index}")).chance("thin") < _THIN_SHARE:
+        return space.draw(own, "thin")
     first = _Picker(f"{seed}/{index - index % _FAMILY}")
     rates = {scale: share / seconds for scale, (share, seconds) in _SCHEDULES[size].items()}
     scale = first("scale", [scale for scale, rate in rates.items() for _ in range(round(rate * 100))])
@@ -69,9 +74,13 @@ def numbered_case(space: Space, size: str, seed: int, index: int) -> Case:
     return space.draw(_Picker(f"{seed}/{index}", _compiled_in(first.choices)), scale) if index % _FAMILY else case
 
 
+def case_of_scale(space: Space, scale: str, seed: int) -> Case:
+    return space.draw(_Picker(f"{scale}/{seed}"), scale)
+
+
 def survey(space: Space, size: str, count: int | None = None) -> Iterator[Case]:
     """Cases that show what the space holds. None of them is run."""
-    scales = list(_SCHEDULES[size])
+    scales = [*_SCHEDULES[size]] * 8 + ["thin"]
     return (space.draw(_Picker(f"survey/{n}"), scales[n % len(scales)]) for n in range(count or SURVEYED))
 
 
@@ -86,6 +95,7 @@ class Steering:
     required_kernels: frozenset[str] = frozenset()
     _running: dict[int, Choices] = field(default_factory=dict)
     _seconds: Counter[str] = field(default_factory=Counter)  # by scale, with "compiling" apart
+    _thin_runs: bool = True  # not if the interpreter takes too long over such cases
     _kernels: set[str] = field(default_factory=set)
     _near_budget: list[tuple[float, Choices]] = field(default_factory=list)
     _reaching: deque[Choices] = field(default_factory=lambda: deque(maxlen=_KEPT))
@@ -97,7 +107,7 @@ class Steering:
         dice = _Picker(f"{self.seed}/{index}")
         parent, scale = self._parent(dice), self._neediest_scale()
         kept: Choices = {}
-        if scale in ("model", "huge"):  # these are few and dear, so each is chosen freely
+        if scale in _FREELY_CHOSEN:
             parent = None
         elif parent:
             scale = parent["scale"]
@@ -125,7 +135,8 @@ class Steering:
         scale = choices["scale"]
         self._seconds[scale] += max(result.seconds - result.compile_seconds, 0.02)  # type: ignore[assignment]
         self._seconds["compiling"] += result.compile_seconds  # type: ignore[assignment]
-        if result.status != "pass" or scale in ("model", "huge"):
+        self._thin_runs &= not (scale == "thin" and result.status == "skip" and not result.declined)
+        if result.status != "pass" or scale in _FREELY_CHOSEN:
             return
         if result.compile_seconds:
             self._compiled.append(choices)
@@ -149,7 +160,8 @@ class Steering:
         return None
 
     def _neediest_scale(self) -> str:
-        running, schedule = Counter(choices["scale"] for choices in self._running.values()), _SCHEDULES[self.size]
+        running = Counter(choices["scale"] for choices in self._running.values())
+        schedule = _SCHEDULES[self.size] | ({"thin": _THIN_SCHEDULE} if self._thin_runs else {})
         return min(schedule, key=lambda s: (self._seconds[s] + schedule[s][1] * (running[s] + 1)) / schedule[s][0])
 
     def _compiling_share(self) -> float:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,21 +17,22 @@ from typer import Argument, Option
 from moecheck.cli import options
 from moecheck.cli.display import TABLE_HEAD, console, say, show_finding, show_target, show_verdict, table_row
 from moecheck.cli.options import Device, Memory, MinJudged, Out, TargetName, Timeout, pin
-from moecheck.core.case import AdapterFile
+from moecheck.core.case import AdapterFile, Case
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.campaign.ledger import Ledger
-from moecheck.fuzz.findings import findings_among
+from moecheck.fuzz.investigating import findings_among
 from moecheck.fuzz.record import Record, read_case
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.tally import Tally
 from moecheck.fuzz.team import run_in_order
 from moecheck.fuzz.worker import Worker
+from moecheck.runs.declared import declared_features, unjudged
 from moecheck.runs.planning import Plan, plan
 
 _MODEL = "A real model"
-_MOST_DEFAULT_WORKERS = 4
+_MOST_DEFAULT_WORKERS = {"cpu": 4, "cuda": 8}
 
 
 def check(
@@ -71,10 +73,11 @@ def check(
     case_timeout: Timeout = 300,
     memory: Memory = None,
     workers: Annotated[
-        int | None, Option(min=1, max=64, help="Default: on a CPU one a core, 4 at most; else 1.")
+        int | None, Option(min=1, max=64, help="Default: one a core; 4 at most, or 8 with a GPU.")
     ] = None,
     min_judged: MinJudged = "90%",
-    shrink_time: Annotated[float, Option(min=0, help="Seconds spent on making failing cases smaller.")] = 15,
+    require_kernel: options.Kernels = None,
+    shrink_time: Annotated[float, Option(min=0, help="Seconds spent on shrinking and grouping failures.")] = 40,
     timed: Annotated[bool, Option("--time", help="Also time each case that passes, for a report.")] = False,
 ) -> None:
     """Judge a target on the standard cases, or on a model's layer."""
@@ -85,16 +88,21 @@ def check(
     if timed and workers not in (None, 1):
         raise InputError("--time needs one worker: several would slow each other")
     threads = None if model else 1
-    new_worker = functools.partial(Worker, target, device, case_timeout, memory, threads=threads, timed=timed)
+    new_worker = functools.partial(
+        Worker, target, device, case_timeout, memory, threads=threads, timed=timed, rotate_configs=True
+    )
     with new_worker() as worker:
-        # The interpreter is slow and uses one core. A GPU is quick, and a model's layer wants the memory.
-        shared_out = worker.info["device_type"] == "cpu" and not model and not memory and not timed
-        count = workers or (min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS) if shared_out else 1)
-        helpers = [new_worker(number=number) for number in range(1, count)]
-        supports = Supports(**worker.info["supports"])
-        cases = plan(pins, worker.info["device_type"], model, layers, prompt, supports, adapter or (), lora_a_side)
-        facts = {"command": "check", "seed": seed}
-        raise typer.Exit(_run(worker, cases, out, needed, shrink_time, facts, helpers, known))
+        # Interpreting and compiling each use one core. A model's layer wants the memory.
+        device_type, shared_out = worker.info["device_type"], not model and not memory and not timed
+        count = workers or (min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS[device_type]) if shared_out else 1)
+        # Helpers stay on the first worker's card, whose name the run records.
+        helpers = [new_worker() for _ in range(1, count)]
+
+        def planner(supports: Supports) -> Plan:
+            return plan(pins, device_type, model, layers, prompt, supports, adapter or (), lora_a_side)
+
+        demands, facts = _Demands(needed, require_kernel or (), known), {"command": "check", "seed": seed}
+        raise typer.Exit(_run([worker, *helpers], planner, demands, out, shrink_time, facts))
 
 
 def replay(
@@ -110,66 +118,90 @@ def replay(
     # A file never chooses the code that runs.
     notes = (f"this case failed on {found_on}; --target chooses what runs",) if found_on not in (None, target) else ()
     with Worker(target, device, case_timeout, memory) as worker:
-        raise typer.Exit(_run(worker, Plan((case,), notes), out, 1, 0, {"command": "replay", "seed": case.seed}))
+        facts = {"command": "replay", "seed": case.seed}
+        raise typer.Exit(_run([worker], lambda _: Plan((case,), notes), _Demands(may_be_empty=True), out, 0, facts))
+
+
+@dataclass(frozen=True)
+class _Demands:
+    """What a pass needs, beside having no failure."""
+
+    min_judged: float = 1
+    kernels: Sequence[str] = ()
+    ledger: Ledger = field(default_factory=Ledger)
+    may_be_empty: bool = False
 
 
 def _run(
-    worker: Worker,
-    cases: Plan,
+    workers: Sequence[Worker],
+    planner: Callable[[Supports], Plan],
+    demands: _Demands,
     out: Path | None,
-    min_judged: float,
     shrink_time: float,
     facts: dict[str, Any],
-    helpers: Sequence[Worker] = (),
-    ledger: Ledger | None = None,
 ) -> int:
+    """The first worker has been started. If the target refuses cases for limits that it does not declare, the cases
+    are planned again within those."""
+    worker, tally = workers[0], Tally()
+    supports = Supports(**worker.info["supports"])
+    planned = planner(supports)
     facts = {"target": worker.target, **facts, "started": datetime.now(UTC).isoformat(timespec="seconds")}
-    facts |= {"cases": len(cases.cases), "notes": cases.notes}
+    facts |= {"cases": len(planned.cases), "notes": planned.notes}
     show_target(worker.target, worker.info)
-    for note in cases.notes:
-        say(f"values  {note}")
+    for note in planned.notes:
+        say(f"values    {note}")
     with contextlib.ExitStack() as stack:
         record = stack.enter_context(Record(out)) if out else None
         if record:
             record.start_afresh()
             record.describe(facts | worker.info)
-            say(
-                f"record  {out}" + (f" (the run that was there is now in {record.moved_to})" if record.moved_to else "")
-            )
-        arriving = map((ledger or Ledger()).note, run_in_order(cases.cases, worker, helpers))
-        results, tally = _table(cases, arriving, record), Tally()
-        for result in results:
-            tally.add(result)
+            say(f"record    {out}" + f" (the run that was there is now in {record.moved_to})" * bool(record.moved_to))
+        console.print("\n", TABLE_HEAD, sep="")
+        results: list[Result] = []
+        cases = planned.cases
+        while cases:
+            for result in _table(cases, map(demands.ledger.note, run_in_order(cases, worker, workers[1:])), record):
+                results.append(result)
+                tally.add(result)
+            if (narrower := supports.narrowed(tally.limits)) == supports:
+                break
+            supports, done = narrower, {each.case for each in results}
+            cases = tuple(case for case in planner(supports).cases if case not in done and not supports.refusal(case))
+        say()
         _show_adapter_effects(results)
-        complaints = [*filter(None, [tally.shortfall(min_judged)])]
+        complaints = [*filter(None, [tally.shortfall(demands.min_judged, demands.may_be_empty)])]
+        complaints += tally.missing_kernels(demands.kernels)
         status = 1 if tally.failures else 2 if complaints else 0
+        features = [each for each in declared_features(supports) if planned.is_meant_to_cover(each)]
+        notes = [*unjudged(features, results, worker.info["device_type"]), *tally.notes()]
         if record:
-            ending: dict[str, Any] = {"counts": tally.counts, "complaints": complaints, "exit_status": status}
-            ending["notes"] = [*cases.notes, *_gaps(results)]
-            record.describe(facts | worker.info | ending)
+            facts |= {"cases": tally.total, "counts": tally.counts, "complaints": complaints, "exit_status": status}
+            facts |= {"notes": [*planned.notes, *notes], "configs": tally.configs, "undeclared_limits": tally.limits}
+            record.describe(facts | worker.info)
         if tally.failures:
-            _report_failures(worker, results, record or Record(Path(tempfile.mkdtemp(prefix="moecheck-"))), shrink_time)
+            record = record or Record(Path(tempfile.mkdtemp(prefix="moecheck-")))
+            for finding in findings_among(results, worker.run_for, supports, shrink_time):
+                seen = next(each for each in results if each.case == finding.original)
+                if shrink_time:
+                    seen = seen.explained_by(finding.result.signature, finding.result.explanation)
+                show_finding(worker.target, finding, record.save_finding(finding, worker.target), seen)
     for name, times in tally.known.items():
         say(f"known ×{times}: {name}", "yellow")
-    show_verdict(tally, status, worker.target, worker.info["device"], [*complaints, *_gaps(results)])
+    show_verdict(tally, status, worker.target, worker.info, [*complaints, *notes])
     return status
 
 
-def _table(cases: Plan, arriving: Iterator[Result], record: Record | None) -> list[Result]:
-    console.print("\n", TABLE_HEAD, sep="")
+def _table(cases: Sequence[Case], arriving: Iterator[Result], record: Record | None) -> list[Result]:
     results: list[Result] = []
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=len(cases.cases))
+        task = progress.add_task("", total=len(cases))
         for result in arriving:
             results.append(result)
             if record:
                 record.append(result)
             console.print(table_row(result))
-            progress.update(
-                task, description="".join(map(str, cases.cases[len(results) :][:1])), completed=len(results)
-            )
-    say()
+            progress.update(task, description="".join(map(str, cases[len(results) :][:1])), completed=len(results))
     return results
 
 
@@ -185,22 +217,3 @@ def _show_adapter_effects(results: list[Result]) -> None:
             size = f"it moves its tokens' outputs by {max(sizes):.3g} times the rounding noise allowed"
             size += ", so only a gross error in applying it would be seen" * (max(sizes) < 1)
         say(f"slot {slot}  {file.path}, layer {file.layer}: {size}", "" if max(sizes, default=0) >= 1 else "yellow")
-
-
-def _gaps(results: list[Result]) -> list[str]:
-    """The main parts of the layer that some case had, and no judged case."""
-
-    def parts(result: Result) -> set[str]:
-        case = result.case
-        has = {"adapters": case.ranks, "biases": case.bias, "expert maps": case.local_experts}
-        return {case.dtype, case.weight_format, case.activation, *(name for name in has if has[name])}
-
-    judged = set().union(*(parts(each) for each in results if each.is_judged))
-    missed = set().union(*map(parts, results)) - judged
-    return [f"Never judged: {', '.join(sorted(missed))}."] if missed and judged else []
-
-
-def _report_failures(worker: Worker, results: list[Result], record: Record, seconds: float) -> None:
-    for finding in findings_among(results, worker.run, Supports(**worker.info["supports"]), seconds):
-        seen = next(each for each in results if each.case == finding.original)
-        show_finding(worker.target, finding, record.save_finding(finding, worker.target), seen)

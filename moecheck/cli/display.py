@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from moecheck.core.precision import Precision
 from moecheck.fuzz.findings import Finding
 from moecheck.fuzz.record import regression_test, replay_command
 from moecheck.fuzz.result import Result
@@ -51,10 +52,10 @@ def table_row(result: Result) -> Text:
 def show_target(name: str, info: dict[str, Any]) -> None:
     """`info` is what a worker says of itself."""
     stage = info["supports"].get("stage", "layer")
-    say(f"target  {name}" + f"  (the {stage} stage alone)" * (stage != "layer"))
+    say(f"target    {name}" + f"  (the {stage} stage alone)" * (stage != "layer"))
     for note in info.get("target_notes", ()):
-        say(f"        {note}")
-    say(f"device  {info['device']}")
+        say(f"          {note}")
+    say(f"device    {info['device']}")
 
 
 def show_finding(target: str, finding: Finding, path: Path, shown: Result | None = None) -> None:
@@ -62,6 +63,8 @@ def show_finding(target: str, finding: Finding, path: Path, shown: Result | None
     result, shrunk = shown or finding.result, finding.result.case != finding.original
     console.print(plain(f"{result.status.upper()}  {target}  {result.case}", "bold"), end="")
     say(f"    and {finding.cases - 1} more like it" if finding.cases > 1 else "", "dim")
+    if finding.condition:
+        say(f"  It {finding.condition}.")
     for line in result.reason.splitlines():
         say(f"  {line}")
     if finding.flaky:
@@ -69,7 +72,7 @@ def show_finding(target: str, finding: Finding, path: Path, shown: Result | None
             f"  Flaky: it failed {finding.failed} of {finding.runs} runs ({finding.failed / finding.runs:.0%}).",
             "yellow",
         )
-    if not finding.investigated:
+    if not finding.investigated and shown is None:
         say("  Not shrunk yet: resuming the campaign does that.", "yellow")
     if shrunk:
         say(f"  Shrunk to {finding.result.case}" if shown else f"  Shrunk from {finding.original}")
@@ -78,11 +81,18 @@ def show_finding(target: str, finding: Finding, path: Path, shown: Result | None
         say(textwrap.indent(regression_test(finding, target), "    "), "dim")
 
 
-def show_verdict(tally: Tally, status: int, target: str, device: str, notes: Sequence[str]) -> None:
+def show_verdict(tally: Tally, status: int, target: str, info: dict[str, Any], notes: Sequence[str]) -> None:
+    """`info` is what a worker says of itself."""
+    for kernel, configs in tally.configs.items():
+        say(f"autotune  {kernel}: {len(configs)} configs judged")
+        for config, cases in configs.items():
+            say(f"            {config}  ×{cases}", "dim")
     for (kind, reason), times in tally.reasons.items():
         console.print(Text.assemble(status_text(kind), plain(f" ×{times}: {reason}")))
     word, colour = (("PASS", "bold green"), ("FAIL", "bold red"), ("NO PASS", "bold yellow"))[status]
-    console.print(Text.assemble((word, colour), plain(f"  {target}: {tally}, on {device}")))
+    console.print(Text.assemble((word, colour), plain(f"  {target}: {tally}, on {info['device']}")))
+    if "precision" in info:  # runs of the first release do not record it
+        say(f"  Precision contract: {Precision.from_dict(info['precision'])}.")
     for note in notes:
         say(f"  {note}")
 

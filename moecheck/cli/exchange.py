@@ -45,4 +45,5 @@ def judge(
     say(f"{verdict.status.upper()}  {case}{used}", "bold")
     if verdict.reason:
         say(f"  {verdict.reason}")
+    say(f"  Precision contract: {precision}.")
     raise typer.Exit(("pass", "fail", "inconclusive").index(verdict.status))

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from moecheck.cli import options
 from moecheck.cli.display import say
 from moecheck.cli.fuzz_report import Progress, show_account
-from moecheck.cli.options import Device, MinJudged, TargetName, Timeout
+from moecheck.cli.options import Device, Kernels, MinJudged, TargetName, Timeout
 from moecheck.core.errors import InputError
 from moecheck.core.host import SHARE_OF_FREE, free_host_bytes, parse_bytes
 from moecheck.core.pins import Pins
@@ -30,11 +30,6 @@ from moecheck.fuzz.worker import Worker
 
 _STOP, _SEARCH, _SCALE = "When to stop", "Search", "Scale"
 _DEFAULT_SECONDS, _MOST_DEFAULT_WORKERS, _INTERRUPTED = 60, 8, 130
-
-Kernels = Annotated[
-    list[str] | None,
-    Option("--require-kernel", help="Exit with 2 unless a judged case launches this Triton kernel. Repeatable."),
-]
 
 
 def fuzz(
@@ -115,6 +110,7 @@ def fuzz(
             "timeout": case_timeout,
             "memory": memory,
             "echo": 0,
+            "rotate_configs": True,
             "frugal": frugal,
         }
         runners = _on_cluster(resources, workers, common) if resources else _on_this_machine(workers, settings, common)

@@ -36,9 +36,9 @@ class Progress:
             self._introduced = True
             facts, how = campaign.facts, "steered" if campaign.settings.steer else "not steered"
             show_target(facts["target"], facts)
-            say(f"record  {campaign.record.folder}")
-            say(f"search  seed {facts['seed']}, {how}, {agenda.size} sizes")
-            say(f"workers {workers}, with {format_bytes(agenda.limit)} for their cases")
+            say(f"record    {campaign.record.folder}")
+            say(f"search    seed {facts['seed']}, {how}, {agenda.size} sizes")
+            say(f"workers   {workers}, with {format_bytes(agenda.limit)} for their cases")
             if campaign.settings.memory and agenda.process_bytes > agenda.budget - agenda.limit:
                 idle = format_bytes(agenda.process_bytes)
                 say(f"The idle workers take about {idle}, so the total may exceed --memory.", "yellow")
@@ -77,4 +77,4 @@ def show_account(account: Account, record: Record, facts: dict[str, Any], rate: 
             else "not reached enough to tell"
         )
         say(f"known     {entry.name}: {state}" + f" ({entry.link})" * (entry.link != entry.name))
-    show_verdict(tally, account.exit_status, facts["target"], facts["device"], account.complaints())
+    show_verdict(tally, account.exit_status, facts["target"], facts, [*account.complaints(), *tally.notes()])

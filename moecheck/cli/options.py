@@ -23,6 +23,10 @@ Out = Annotated[Path | None, Option(help="A folder for run.json, results.jsonl a
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds a target may take on a case, compiling apart.")]
 Memory = Annotated[str | None, Option(help="The memory budget, such as 8GiB. Default: 70% of what is free.")]
 MinJudged = Annotated[str, Option(help="The share of accepted cases that a pass must have judged.")]
+Kernels = Annotated[
+    list[str] | None,
+    Option("--require-kernel", help="Exit with 2 unless a judged case launches this Triton kernel. Repeatable."),
+]
 LedgerName = Annotated[
     str | None, Option("--ledger", help="A TOML file of known failures, or `shipped` for the target's own.")
 ]

@@ -41,14 +41,15 @@ _SLOTS = ("ranks", "disabled", "assignment")
 _MATMUL = (*_ROUTED, "hidden", "intermediate", "dtype", "values", "activation", "projection")
 # Beside tokens and seed, the fields that each built-in stage reads. Its other fields stay at their plainest.
 STAGE_FIELDS = {
-    "route": ("experts", "top_k", "dtype", "values", "router", "relations", "past_limit"),
+    "route": ("experts", "top_k", "dtype", "values", "router", "logit_shift", "strided_x", "relations", "past_limit"),
     "align": (*_ROUTED, *_SLOTS, "block_size"),
     "lora": (*_MATMUL, *_SLOTS),
     "project": (*_MATMUL, "weight_format", "bias", "fp8_activations"),
     "activate": ("intermediate", "dtype", "values", "activation"),
     "combine": (*_ROUTED, "hidden", "dtype", "values"),
 }
-_OF_STAGES_ONLY, _OF_LAYERS_ONLY = ("block_size", "router", "projection"), ("split", "calls", "relations")
+_OF_STAGES_ONLY = ("block_size", "router", "logit_shift", "projection")
+_OF_LAYERS_ONLY = ("split", "calls", "relations")
 
 _RANGES = {
     "tokens": (0, 2**24),
@@ -59,6 +60,7 @@ _RANGES = {
     "shared_intermediate": (0, 2**17),
     "tp_size": (1, 1024),
     "block_size": (1, 1024),
+    "logit_shift": (-1000, 1000),
     "seed": (0, 2**63 - 1),
 }
 CHOICES: dict[str, Collection[str]] = {
@@ -182,6 +184,7 @@ class Case:
     block_size: int = 16
     router: str = "softmax"
     projection: str = "gate_up"
+    logit_shift: int = 0
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -251,6 +254,8 @@ class Case:
                 raise InputError(f"{name} has no meaning for {describe_stage(self.stage)}")
         if self.stage in STAGE_FIELDS and (self.values == "exact" or self.tokens * self.top_k > _RANGES["tokens"][1]):
             raise InputError("a stage takes no values 'exact', and at most 2²⁴ for tokens times top_k")
+        if self.logit_shift and not self.router.startswith("softmax"):
+            raise InputError("logit_shift needs a softmax router: only that gives the same answer after a shift")
         if self.stage == "lora" and not self.ranks:
             raise InputError("the lora stage needs ranks")
 
@@ -398,6 +403,8 @@ class Case:
             parts.append(str(self.split))
         if self.shared_intermediate:
             parts.append(f"shared={self.shared_intermediate}")
+        if self.logit_shift:
+            parts.append(f"logits {self.logit_shift:+}")
         if self.calls:
             parts.append("then T=" + ",".join(map(str, self.calls)))
         inputs = (self.routing, self.assignment, self.values, self.indices)

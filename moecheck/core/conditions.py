@@ -1,6 +1,7 @@
 """Conditions on a case, as ledgers and a target's exclusions state them, such as `{"tokens": {"min": 17}}`."""
 
 import difflib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,28 +9,39 @@ from moecheck.core.case import CHOICES, OPT_INS, Case, Split
 from moecheck.core.errors import InputError
 
 _SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "block_size")
-_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "elements")
-_FLAGS = ("bias", "relations", *OPT_INS, "expert_map", "empty_rank", "sharded_adapters")
+_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "either_width", "elements")
+_OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
+_FLAGS = ("bias", "relations", *OPT_INS, *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits")
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
 
 def holds(condition: Mapping[str, Any], case: Case) -> bool:
-    return all(_meets(_fact(case, name), wanted) for name, wanted in condition.items())
+    return all(_meets(fact(case, name), wanted) for name, wanted in condition.items())
 
 
 def check_condition(condition: Mapping[str, Any], name: str, owner: str) -> None:
     """Raise unless it is well formed. It goes by `name` in `owner`."""
     only_known(condition, (*_NUMBERS, *CHOICES, *_FLAGS), f"{name} of {owner}")
-    for fact, wanted in condition.items():
-        _check_one(fact, wanted, f"{name}.{fact} of {owner}")
+    for key, wanted in condition.items():
+        _check_one(key, wanted, f"{name}.{key} of {owner}")
 
 
-def _fact(case: Case, name: str) -> Any:
+def fact(case: Case, name: str) -> Any:
     split = case.split or Split()
     if name in ("ep", "sharded_adapters"):
         return getattr(split, name)
     if name == "empty_rank":
         return case.local_experts == () or len(set(split.owners) or range(case.experts)) < split.ep
+    if name == "either_width":  # it is no multiple of a number if H or I is none
+        return math.gcd(case.hidden, case.intermediate)
+    if name == "processes":
+        return split.transport != "in-turn"
+    if name == "further_calls":
+        return case.relations or bool(case.calls)
+    if name == "disabled_slot":
+        return bool(case.disabled)
+    if name == "shifted_logits":
+        return case.logit_shift != 0
     if name == "local_intermediate":
         return case.intermediate // case.tp
     if name == "elements":  # of the largest tensor that passes between the stages

@@ -82,11 +82,12 @@ def _with_gaps(case: Case, topk_ids: Tensor) -> Tensor:
     return topk_ids.masked_fill(gaps, -1)
 
 
-def _laid_out(p: Problem, case: Case) -> Problem:
-    def strided(tensor: Tensor) -> Tensor:
-        """The first columns of a wider tensor, whose others hold other tokens' values."""
-        return torch.cat([tensor, tensor.roll(1, 0)], 1)[:, : tensor.shape[1]]
+def strided(tensor: Tensor) -> Tensor:
+    """The first columns of a wider tensor, whose others hold other tokens' values."""
+    return torch.cat([tensor, tensor.roll(1, 0)], 1)[:, : tensor.shape[1]]
 
+
+def _laid_out(p: Problem, case: Case) -> Problem:
     if case.strided_x:
         p = replace(p, x=strided(p.x))
     if case.indices == "int64":

@@ -78,7 +78,7 @@ class Precision:
     def __str__(self) -> str:
         default = Precision()
         if self == default:
-            return "the default: it may round at every usual place"
+            return "the default, which allows rounding at every usual place"
         added = _in_order(set(self.rounds) - set(USUAL_PLACES))
         omitted = _in_order(set(USUAL_PLACES) - set(self.rounds))
         if not self.rounds:

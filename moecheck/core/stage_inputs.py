@@ -11,7 +11,7 @@ from moecheck.core.alignment import AlignProblem
 from moecheck.core.case import Case
 from moecheck.core.counter import Stream
 from moecheck.core.errors import InputError
-from moecheck.core.generate import generate
+from moecheck.core.generate import generate, strided
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.router import Router
 from moecheck.core.stages import ActivateProblem, CombineProblem, LoraProblem, ProjectProblem, RouteProblem
@@ -20,8 +20,12 @@ from moecheck.core.stages import ActivateProblem, CombineProblem, LoraProblem, P
 def route_problem(case: Case, device: torch.device) -> RouteProblem:
     """With `relations`, the middle token's logits are NaN."""
     logits = 2 * _layer(case, device, hidden=case.experts, experts=1, top_k=1).x
+    if case.logit_shift:
+        logits = logits + case.logit_shift
     if case.relations and case.tokens > 1:
         logits[case.tokens // 2] = torch.nan
+    if case.strided_x:
+        logits = strided(logits)
     if case.router.startswith("softmax"):
         return RouteProblem(Router(case.top_k, renormalize=case.router == "softmax"), logits)
     bias = Stream(case.seed, "router.bias", device).bell(case.experts, std=0.125, dtype=torch.float32)

@@ -1,7 +1,7 @@
 """What a target takes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moecheck.core.case import (
@@ -76,6 +76,13 @@ class Supports:
             indices=INDEX_LAYOUTS,
             **dict.fromkeys((*OPT_INS, "shared_expert", "sharded_adapters"), True),  # type: ignore[arg-type]
         )
+
+    def narrowed(self, limits: Mapping[str, Any]) -> "Supports":
+        """With those fields replaced. They may come from a file."""
+        try:
+            return replace(self, **limits)
+        except TypeError as error:
+            raise InputError(f"a result's limits are malformed: {error}") from None
 
     def refusal(self, case: Case) -> str | None:
         """Why the target does not take `case`, or None if it does."""

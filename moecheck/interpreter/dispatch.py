@@ -9,6 +9,7 @@ import inspect
 import math
 import re
 import types
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -83,7 +84,8 @@ def _execute(original: Callable[..., Any], executor: Any, /, *args: Any, **kwarg
         raise cannot_interpret("a cooperative launch (launch_cooperative_grid)", _definition(executor.fn))
     vars(stock.interpreter_builder.options)["num_warps"] = kwargs.get("num_warps", 4)  # a kernel can ask for it
     # A GPU makes infinities and NaNs in silence, mostly in lanes that a mask then drops.
-    with _interpreted_language(), np.errstate(all="ignore"):
+    with _interpreted_language(), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN slice")
         try:
             return original(executor, **_with_declared_types(executor.fn, arguments))
         except InterpreterError as error:

@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.core.errors import InputError
+from moecheck.core.precision import Precision
 from moecheck.core.supports import Supports
-from moecheck.fuzz.findings import Finding, findings_among
+from moecheck.fuzz.findings import Finding
+from moecheck.fuzz.investigating import findings_among
 from moecheck.fuzz.record import Record, replay_command
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.tally import Tally
 from moecheck.fuzz.worker import Worker
 from moecheck.reports.blocks import showable
+from moecheck.runs.declared import declared_features, unjudged
 
-_MIN_JUDGED, _SHRINK_SECONDS = 0.9, 15
+_MIN_JUDGED, _SHRINK_SECONDS = 0.9, 40
 
 
 @dataclass
@@ -27,6 +30,15 @@ class _OfTarget:
     tally: Tally = field(default_factory=Tally)
     info: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    kinds: set[str] = field(default_factory=set)  # of its tests: standard, declared, fuzz or given
+
+    @property
+    def supports(self) -> Supports:
+        return Supports(**self.info["supports"]).narrowed(self.tally.limits)
+
+    def notes(self) -> list[str]:
+        features = declared_features(self.supports) if "declared" in self.kinds else []
+        return [*unjudged(features, self.results, self.info["device_type"]), *self.tally.notes()]
 
 
 class Gathering:
@@ -44,6 +56,7 @@ class Gathering:
             mine.info, mine.options = news["info"], news["options"]
             self._devices.add(mine.info["device"])
             self._code |= mine.info["code"]
+        mine.kinds.add(news["kind"])
         for result in map(Result.from_dict, news["results"]):
             mine.results.append(result)
             mine.tally.add(result)
@@ -51,11 +64,17 @@ class Gathering:
     def finish(self, stopped: bool, shrink: bool) -> tuple[list[str], bool]:
         """The lines of a summary, and whether enough was judged and recorded for a pass."""
         complaints = [*self.gaps[:3], *["No test of a moecheck suite gave a result."] * (not self._targets)]
-        shortfalls = {target: mine.tally.shortfall(_MIN_JUDGED) for target, mine in self._targets.items()}
+        shortfalls = {
+            target: mine.tally.shortfall(_MIN_JUDGED, may_be_empty=mine.kinds == {"given"})
+            for target, mine in self._targets.items()
+        }
         complaints += [f"{target}: {shortfall}" for target, shortfall in shortfalls.items() if shortfall]
         lines = []
         for target, mine in self._targets.items():
             lines.append(f"{target}: {mine.tally}, on {mine.info['device']}")
+            lines.append(f"  Precision contract: {Precision.from_dict(mine.info['precision'])}.")
+            lines += [f"  {kernel}: judged with {'; '.join(each)}" for kernel, each in mine.tally.configs.items()]
+            lines += [f"  {note}" for note in mine.notes()]
             lines += [f"  {status} ×{times}: {reason}" for (status, reason), times in mine.tally.reasons.most_common()]
         try:
             if self._folder or any(mine.tally.failures for mine in self._targets.values()):
@@ -84,7 +103,12 @@ class Gathering:
         }
         facts |= {**next(iter(infos), {}), "device": ", ".join(sorted(self._devices)), "code": self._code}
         if len(infos) > 1:
-            del facts["supports"]
+            del facts["supports"], facts["precision"]
+            facts["precisions"] = {target: mine.info["precision"] for target, mine in sorted(self._targets.items())}
+        facts["notes"] = [
+            f"{target}: " * (len(infos) > 1) + note for target, mine in self._targets.items() for note in mine.notes()
+        ]
+        facts["configs"] = tally.configs
         facts |= {"seed": None, "cases": tally.total, "counts": tally.counts, "complaints": complaints}
         facts |= {"target_notes": [note for info in infos for note in info["target_notes"]], "finished": not stopped}
         record.describe(facts | {"exit_status": 1 if tally.failures else 2 if complaints or stopped else 0})
@@ -94,6 +118,8 @@ class Gathering:
             for finding in _shrunk(target, mine, seconds) if mine.tally.failures else ():
                 named = replace(finding, result=replace(finding.result, target=mine.results[0].target))
                 yield f"{finding.result.status.upper()}  {target}  {finding.result.case}    ×{finding.cases}"
+                if finding.condition:
+                    yield f"  It {finding.condition}."
                 yield f"  {finding.result.reason}"
                 yield f"  {replay_command(record.save_finding(named, target), target)}"
 
@@ -101,4 +127,4 @@ class Gathering:
 def _shrunk(target: str, mine: _OfTarget, seconds: float) -> list[Finding]:
     with contextlib.ExitStack() as stack:
         stack.push(worker := Worker(target, echo=0, **mine.options))  # which starts only if it is used
-        return findings_among(mine.results, worker.run, Supports(**mine.info["supports"]), seconds)
+        return findings_among(mine.results, worker.run_for, mine.supports, seconds)

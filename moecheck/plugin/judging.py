@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import pytest
 
+from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
 from moecheck.fuzz.result import Result
@@ -39,12 +40,11 @@ class Judge:
         __tracebackhide__ = True
         try:
             worker = self._worker_for(suite)
-            results = [
-                suite.ledger.note(worker.run(case)) for case in suite.cases(test, Supports(**worker.info["supports"]))
-            ]
+            results, refused = _results(suite, test, worker)
         except InputError as error:
             raise pytest.fail.Exception(showable(str(error)), pytrace=False) from None
-        self._news = {"target": suite.target, "results": [result.to_dict() for result in results]}
+        self._news = {"target": suite.target, "results": [result.to_dict() for result in (*refused, *results)]}
+        self._news["kind"] = "given" if isinstance(test, Case) else test[0]
         if len(worker.info["code"]) != self._hashes_sent:
             self._hashes_sent = len(worker.info["code"])
             self._news |= {"info": worker.info, "options": self._options | {"timeout": suite.timeout, "path": sys.path}}
@@ -66,6 +66,7 @@ class Judge:
                 "number": self._number,
                 "threads": self._threads,
                 "path": sys.path,
+                "rotate_configs": True,
             }
             try:
                 self._worker = key, self._stack.enter_context(Worker(suite.target, timeout=suite.timeout, **options))
@@ -73,6 +74,20 @@ class Judge:
                 self._refusals[suite.target] = str(error)
                 raise
         return self._worker[1]
+
+
+def _results(suite: Suite, test: Any, worker: Worker) -> tuple[list[Result], list[Result]]:
+    """The test's cases are drawn again if the target refuses some for limits that it does not declare.
+
+    The second list holds the results of the cases that were given up for that.
+    """
+    supports, done = Supports(**worker.info["supports"]), dict[Case, Result]()
+    while True:
+        cases = list(suite.cases(test, supports))
+        done |= {case: suite.ledger.note(worker.run(case)) for case in cases if case not in done}
+        limits = {name: value for result in done.values() for name, value in (result.limits or {}).items()}
+        if supports == (supports := supports.narrowed(limits)):
+            return [done[case] for case in cases], [result for case, result in done.items() if case not in cases]
 
 
 def _conclude(results: list[Result]) -> None:
@@ -88,4 +103,4 @@ def _conclude(results: list[Result]) -> None:
         if result.status != "pass":
             pytest.skip(showable(f"{result.status}: {result.reason}"))
     if not results:
-        pytest.skip("this standard case has no form for the target's stage")
+        pytest.skip("this test has no case for the target's stage and limits")

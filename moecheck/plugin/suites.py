@@ -21,10 +21,12 @@ from moecheck.fuzz.campaign.agenda import unsteered_space
 from moecheck.fuzz.campaign.ledger import SHIPPED, Ledger
 from moecheck.fuzz.campaign.settings import UNSTEERED_MEMORY
 from moecheck.fuzz.search.steering import numbered_case
+from moecheck.runs.declared import declared_cases
 from moecheck.runs.planning import moved_standard_cases
 from moecheck.runs.standard import STANDARD_CASES, standard_cases
 
 _MOST_FUZZED = 100_000
+_DECLARED_TESTS = 8  # how many cases a target's declaration implies is not known when tests are collected
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Suite:
     timeout: float
 
     def cases(self, test: Case | tuple[str, int], supports: Supports) -> Iterable[Case]:
-        """Mostly one. Several pinned token counts give more, and so do a stage's two projections."""
+        """Mostly one. The declared tests have several, as do pinned token counts and a stage's two projections."""
         if isinstance(test, Case):
             return [test]
         kind, number = test
@@ -44,6 +46,8 @@ class Suite:
             return moved_standard_cases(
                 standard_cases(supports.stage)[number :: len(STANDARD_CASES)], self.pins, supports
             )
+        if kind == "declared":
+            return declared_cases(supports, self.pins)[number::_DECLARED_TESTS]
         space = unsteered_space(supports, self.pins, parse_bytes(UNSTEERED_MEMORY))
         return [numbered_case(space, "small", self.seed, number)]
 
@@ -72,6 +76,7 @@ def suite(
     )
     settings = Suite(name, Pins.of(**pins), seed, known, timeout)
     tests: dict[str, Any] = {f"standard-{n:02}": ("standard", n) for n in range(len(STANDARD_CASES) * standard)}
+    tests |= {f"declared-{n}": ("declared", n) for n in range(_DECLARED_TESTS * standard)}
     tests |= {f"fuzz-{n:03}": ("fuzz", n) for n in range(fuzz)} | {f"case-{case.id}": case for case in cases}
     if not tests:
         raise InputError("this suite has no test: give it fuzz, cases or standard=True")

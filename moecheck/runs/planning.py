@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moecheck.core.case import FP8_FORMATS, MAX_SLOTS, STAGE_FIELDS, AdapterFile, Case, Split, size_step, unused_fields
+from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.presets import find_preset
 from moecheck.core.supports import Supports
 from moecheck.fuzz.search.space import Space
+from moecheck.runs.declared import Trait, declared_cases
 from moecheck.runs.standard import at_stage, standard_cases
 
 _MODEL_TOKENS = {"cpu": (1, 4), "cuda": (1, 16, 1024)}
@@ -21,6 +23,10 @@ _MODEL_RANKS = (16,) * 6
 class Plan:
     cases: tuple[Case, ...]
     notes: tuple[str, ...] = ()  # where the values come from
+    covers_all: bool = False  # whether it is meant to have everything that the target declares
+
+    def is_meant_to_cover(self, feature: Trait) -> bool:
+        return self.covers_all or any(holds(feature.condition, case) for case in self.cases)
 
 
 def plan(
@@ -33,7 +39,7 @@ def plan(
     adapters: Sequence[str] = (),
     lora_a_side: str | None = None,
 ) -> Plan:
-    """The standard cases are moved to the nearest that `supports` takes, as far as the pins let them."""
+    """The standard cases are resized to fit `supports`, as far as the pins let them. Those that it implies follow."""
     preset, stage = find_preset(model) if model else None, supports.stage if supports else "layer"
     if (prompt is not None or (layers and not adapters)) and (preset or not model):
         raise InputError("--layer and --prompt need --model with a checkpoint: a folder or a hub id")
@@ -43,7 +49,9 @@ def plan(
         raise InputError(f"the {stage} stage is judged on generated values: --model can only be a preset")
     tokens = pins.tokens or _MODEL_TOKENS[device_type]
     if not model:
-        return Plan(moved_standard_cases(standard_cases(stage), pins, supports))
+        standard = moved_standard_cases(standard_cases(stage), pins, supports)
+        declared = declared_cases(supports, pins) if supports else ()
+        return Plan(tuple(dict.fromkeys((*standard, *declared))), covers_all=True)
     if preset:
         resized = pins.fields.keys() & {"hidden", "intermediate", "experts", "top_k"}
         note = f"{model} at {'the pinned sizes' if resized else 'full size'}, with generated values"

@@ -1,0 +1,176 @@
+"""The cases of `moecheck check` that follow from what a target declares.
+
+Each declared feature gets a case alone. It must also meet each companion: every activation, weight format and dtype,
+adapters, one token, further calls and the hostile values. Those pairs are packed into few cases.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from moecheck.core.case import FP8_FORMATS, PROJECTIONS, ROUTERS, VALUES, Case, Split, unused_fields
+from moecheck.core.conditions import holds
+from moecheck.core.errors import InputError
+from moecheck.core.pins import Pins
+from moecheck.core.supports import Supports
+from moecheck.fuzz.result import Result
+from moecheck.fuzz.search.space import LOGIT_SHIFTS, Space
+from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
+
+Changes = dict[str, Any]
+
+_ANY_MEMORY = 2**62  # a case past the memory budget is skipped when it runs, with the bytes that it needs
+_SIZES: tuple[Changes, ...] = ({"tokens": 7}, {"hidden": 64}, {"intermediate": 32}, {"experts": 4}, {"top_k": 2})
+_MOST_THIN_PRODUCTS = 2**33
+
+
+@dataclass(frozen=True)
+class Trait:
+    """Something that a case can have."""
+
+    name: str
+    condition: dict[str, Any] = field(compare=False)  # on the cases that have it
+    changes: Changes = field(compare=False)  # that give it to a case
+    # It hides small errors, or leaves little to compute. So a case with it stands only for its own pairs.
+    is_blunt: bool = False
+
+
+def declared_features(supports: Supports) -> list[Trait]:
+    """What the target says that it takes, as far as its stage has it."""
+    ranks = tuple(min(rank, supports.max_rank or rank) for rank in (4, 8)[: supports.max_slots])
+    experts = min(4, supports.max_experts or 4)
+    local = tuple(dict.fromkeys((experts - 1, *range(experts // 2))))  # only expert 0's rank has a shared expert
+    fp8 = next((name for name in reversed(FP8_FORMATS) if name in supports.weight_formats), "")
+    sharded = {"split": Split(tp=2, sharded_adapters=True), "ranks": ranks}
+    options: dict[str, tuple[dict[str, Any], Changes]] = {
+        "adapters": ({"slots": {"min": 1}}, {"ranks": ranks}),
+        "expert_map": ({"expert_map": True}, {"local_experts": local}),
+        "shared_expert": ({"shared_intermediate": {"min": 1}}, {"shared_intermediate": 48}),
+        "sharded_adapters": ({"sharded_adapters": True}, sharded),
+        "cuda_graphs": ({"relations": True}, {"relations": True}),
+    }
+    for name in ("bias", "negative_ids", "strided_x", "weight_on_input"):
+        options[name] = {name: True}, {name: True}
+    for name in ("shared_a", "shared_factors"):
+        options[name] = {name: True, "slots": {"min": 1}}, {name: True, "ranks": ranks}
+    found = [
+        Trait(name, *option)
+        for name, option in options.items()
+        if getattr(supports, name, True) and option[1].get("ranks") != ()
+    ]
+    if supports.fp8_activations and fp8:
+        changes = {"fp8_activations": True, "weight_format": fp8}
+        found.append(Trait("fp8_activations", {"fp8_activations": True}, changes, is_blunt=True))
+    found += [Trait(f"{name} indices", {"indices": name}, {"indices": name}) for name in supports.indices]
+    for kind in ("dtype", "weight_format", "activation"):
+        found += _kinds(kind, getattr(supports, f"{kind}s"))
+    return _of_stage(found, supports.stage)
+
+
+def declared_cases(supports: Supports, pins: Pins) -> tuple[Case, ...]:
+    space = Space(supports, pins, _ANY_MEMORY)
+    try:
+        plain = _with_each(space, space.smallest, [{"tokens": _tokens(pins)}, *_SIZES])
+    except InputError:  # the pins and the target's limits leave no case
+        return ()
+    features, companions = declared_features(supports), _companions(supports)
+    alone = [_changed(space, plain, each.changes) for each in features]
+    cases = [plain, *filter(None, alone)]
+    cases += _covering(space, plain, features, companions, cases)
+    return tuple(dict.fromkeys((*cases, *_thin(space, plain, features))))
+
+
+def unjudged(features: Iterable[Trait], results: Iterable[Result], device_type: str) -> list[str]:
+    """A note that names those of the features that no judged case had."""
+    judged = [each.case for each in results if each.is_judged and each.has_work]
+    missed = [
+        each.name
+        for each in features
+        if not any(holds(each.condition, case) for case in judged) or (each.name, device_type) == ("cuda_graphs", "cpu")
+    ]
+    return [f"Declared, but never judged: {', '.join(missed)}."] if missed and judged else []
+
+
+def _kinds(name: str, values: Iterable[str], is_blunt: bool = False) -> list[Trait]:
+    return [Trait(value, {name: value}, {name: value}, is_blunt) for value in values]
+
+
+def _of_stage(traits: list[Trait], stage: str) -> list[Trait]:
+    return [each for each in traits if not each.changes.keys() & unused_fields(stage).keys()]
+
+
+def _companions(supports: Supports) -> list[Trait]:
+    kinds = ("dtype", "weight_format", "activation", "ranks")
+    found = [each for each in declared_features(supports) if len(each.changes) == 1 and each.changes.keys() & kinds]
+    # Three experts, since a lone token's first may be missing and its second remote.
+    found.append(Trait("one token", {"tokens": 1}, {"tokens": 1, "top_k": min(3, supports.max_experts or 3)}, True))
+    if supports.stage == "layer":
+        found.append(Trait("further calls", {"further_calls": True}, {"relations": True, "calls": (1, 11)}))
+    found += _kinds("values", [name for name in VALUES if name not in ("unit", "exact")], is_blunt=True)
+    found += _kinds("router", ROUTERS) + _kinds("projection", PROJECTIONS)
+    found += [Trait(f"logits {n:+}", {"logit_shift": n}, {"logit_shift": n}) for n in LOGIT_SHIFTS]
+    return _of_stage(found, supports.stage)
+
+
+def _covering(
+    space: Space, plain: Case, features: list[Trait], companions: list[Trait], cases: list[Case]
+) -> Iterator[Case]:
+    """Each case starts from a pair that is still wanted, and takes on whatever else adds most."""
+    traits = list(dict.fromkeys((*companions, *features)))
+
+    def pairs_in(case: Case) -> set[frozenset[Trait]]:
+        has = [each for each in traits if holds(each.condition, case)]
+        blunt = {each for each in has if each.is_blunt}
+        return {pair for pair in map(frozenset, itertools.combinations(has, 2)) if blunt <= pair}
+
+    starts: dict[frozenset[Trait], Case] = {}
+    for feature, companion in itertools.product(features, companions):
+        if feature.name == "cuda_graphs" and "values" in companion.changes:  # a replay does not look at values
+            continue
+        pair, case = frozenset((feature, companion)), _changed(space, plain, feature.changes | companion.changes)
+        if case and pair in pairs_in(case):
+            starts.setdefault(pair, case)
+    wanted = starts.keys() - set().union(*map(pairs_in, cases))
+    for pair, case in starts.items():
+        if pair not in wanted:
+            continue
+        covered = pairs_in(case) & wanted
+        for trait in (each for each in traits if not each.is_blunt):
+            if (other := _changed(space, case, trait.changes)) and pair in (more := pairs_in(other) & wanted):
+                if len(more) > len(covered):
+                    case, covered = other, more
+        wanted -= covered
+        yield case
+
+
+def _thin(space: Space, plain: Case, features: list[Trait]) -> Iterator[Case]:
+    """A few tokens past the two largest chunks: one case with adapters and a top-k, and one without."""
+    narrow = _with_each(space, plain, [{"hidden": 16}, {"intermediate": 16}])
+    adapted = _with_each(space, narrow, [each.changes for each in features if each.name == "adapters"])
+    for case, chunk in ((adapted, CHUNK_TOKENS[-2]), (_with_each(space, narrow, [{"top_k": 1}]), CHUNK_TOKENS[-1])):
+        if chunk * case.top_k * case.hidden * case.intermediate <= _MOST_THIN_PRODUCTS:
+            yield from filter(None, [_changed(space, case, {"tokens": chunk + 5})])
+
+
+def _tokens(pins: Pins) -> int:
+    """Of several that are pinned, the fewest that are still a batch."""
+    return min((tokens for tokens in pins.tokens if tokens > 1), default=max(pins.tokens, default=1))
+
+
+def _with_each(space: Space, case: Case, steps: Iterable[Changes]) -> Case:
+    """With those of the changes that the pins, the stage and the target allow."""
+    for changes in steps:
+        case = _changed(space, case, changes) or case
+    return case
+
+
+def _changed(space: Space, case: Case, changes: Changes) -> Case | None:
+    with contextlib.suppress(InputError):
+        other = space.suited(case, changes)
+        # There a correct kernel overflows too.
+        overflows = other.values == "loud_token" and other.dtype == "float16"
+        if space.pins.hold_for(other) and not space.supports.refusal(other) and not overflows:
+            return other
+    return None
