@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 BAD, EXAMPLE = ROOT / "tests/bad_targets.py", ROOT / "examples/my_layer.py"
+ORDINARY = ROOT / "tests/ordinary_targets.py"
 
 
 def start(folder, *arguments, **options):

@@ -38,7 +38,7 @@ class Scripted:
 
     def kill(self): ...
 
-    def run(self, case, limit=None, margin=1):
+    def run(self, case, limit=None, margin=1, detail="cause"):
         return self._outcome(case)
 
 

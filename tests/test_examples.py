@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.runtime.autotuner import Autotuner
 
 from moecheck import Case, InputError, Unsupported, load_target
 from moecheck.fuzz.trial import run_case
@@ -21,7 +22,10 @@ def needs(package):
 
 def not_passed(name, cases):
     target = load_target(f"{ROOT}/examples/{name}")
-    results = [run_case(case, target, torch.device("cpu")) for case in cases]
+    with pytest.MonkeyPatch.context() as patch:  # Axolotl has a hundred configs, and a case would run them all
+        prune = Autotuner.prune_configs
+        patch.setattr(Autotuner, "prune_configs", lambda tuner, arguments: prune(tuner, arguments)[::50])
+        results = [run_case(case, target, torch.device("cpu")) for case in cases]
     return [f"{each.case}: {each.reason}" for each in results if each.status != "pass"]
 
 

@@ -43,7 +43,7 @@ def planted(kind: str, report: str, *causes: str, needs: str = "") -> Callable[[
     def register(layer: _Layer) -> _Layer:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", layer.__name__).lower()
         source = f"vLLM {report}" if report.isdecimal() else report or "no report"
-        held_out = layer.__module__.endswith("held_out")
+        held_out = layer.__module__.endswith(("held_out", "unseen"))
         FAULTS[name] = Fault(name, kind, source, inspect.getdoc(layer) or "", causes, layer, needs, held_out)
         return layer
 

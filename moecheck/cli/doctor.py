@@ -16,7 +16,8 @@ from moecheck.core.pins import Pins
 from moecheck.core.presets import PRESETS
 from moecheck.core.supports import Supports
 from moecheck.fuzz.worker import Worker
-from moecheck.runs.planning import plan
+from moecheck.runs.planning import moved_standard_cases
+from moecheck.runs.standard import standard_cases
 
 if TYPE_CHECKING:
     import torch
@@ -42,14 +43,19 @@ def doctor(device: Device = "auto") -> None:
         except importlib.metadata.PackageNotFoundError:
             say(f"{name:<{_WIDTH}}missing: pip install {name}" + (f"  ({purpose})" if purpose else ""), "yellow")
 
+    from moecheck import interpreter
     from moecheck.core.device import describe_device, pick_device
     from moecheck.core.loading import registered_targets
     from moecheck.core.memory import MemoryBudget
 
     chosen = pick_device(device)
+    if chosen.type == "cpu":
+        interpreter.enable()
     say(f"\n{'device':<{_WIDTH}}{describe_device(chosen)}")
     say(f"{'memory budget':<{_WIDTH}}{format_bytes(MemoryBudget.of(chosen).limit)}")
-    say(f"{'presets':<{_WIDTH}}{', '.join(PRESETS)}\n\nEach registered target, on one small case:")
+    say(f"{'presets':<{_WIDTH}}{', '.join(PRESETS)}")
+    is_quiet = _self_test(chosen)
+    say("\nEach registered target, on one small case:")
     findings = {}
     for name in registered_targets():
         try:
@@ -57,7 +63,25 @@ def doctor(device: Device = "auto") -> None:
         except InputError as error:
             findings[name] = f"cannot run: {str(error).removeprefix(f'{name}: ')}"
         say(f"{name:<{_WIDTH}}{findings[name]}", "green" if findings[name].startswith("pass") else "yellow")
-    raise typer.Exit(0 if findings["optimized"] == "pass" else 1)
+    raise typer.Exit(0 if findings["optimized"] == "pass" and is_quiet else 1)
+
+
+def _self_test(device: "torch.device") -> bool:
+    from moecheck.runs.real_kernels import self_test
+
+    say("\nSelf-test: kernels that are known to be right, on the cases that are hardest for them")
+    is_quiet = True
+    for name, results in self_test(device):
+        others = [each for each in results if each.status != "pass"]
+        most = max((each.budget_used or 0 for each in results), default=0)
+        said = f"{len(results) - len(others)} of {len(results)} pass, within {most:.2f} of the budget"
+        say(f"{name:<{_WIDTH}}{said}", "yellow" if others else "green")
+        for each in others:
+            say(f"  {each.status}: {each.case}: {each.reason}", "yellow")
+        is_quiet &= not any(each.status == "fail" for each in others)
+    if not is_quiet:
+        say("This device rounds in a way that moecheck does not allow for, so its failures may be false.", "bold red")
+    return is_quiet
 
 
 def _try(name: str, device: "torch.device") -> str:
@@ -76,4 +100,5 @@ def _try(name: str, device: "torch.device") -> str:
 
 
 def _small_case(supports: Supports) -> Case:
-    return next((case for case in plan(Pins(), "cpu", supports=supports).cases if not supports.refusal(case)), _PLAIN)
+    cases = moved_standard_cases(standard_cases(supports.stage), Pins(), supports)
+    return next((case for case in cases if not supports.refusal(case)), _PLAIN)

@@ -18,6 +18,10 @@ def faults(
     standard: Annotated[bool, Option(help="Run each fault through the cases of `moecheck check`.")] = True,
     cases: Annotated[int, Option(min=0, max=10**6, help="Random cases on which the rules are compared.")] = 64,
     correct_cases: Annotated[int, Option(min=0, max=10**6, help="Random and hostile cases for false alarms.")] = 200,
+    real_cases: Annotated[
+        int | None,
+        Option(min=0, max=10**6, help="Campaign cases for false alarms on real kernels. Default: --correct-cases / 8."),
+    ] = None,
     seed: Annotated[int, Option(min=0, max=2**31, help="The first case's seed; the others follow it.")] = 1_000_000,
     workers: Annotated[int, Option(min=1, max=256, help="Default: one a core, 8 at most.", show_default=False)] = min(
         8, os.cpu_count() or 1
@@ -41,7 +45,9 @@ def faults(
     if show_list:
         faults_report.describe(chosen)
         return
+    counts = cases, correct_cases, correct_cases // 8 if real_cases is None else real_cases
+    faulty_seeds, correct_seeds, real_seeds = (range(seed, seed + count) for count in counts)
     sound = faults_report.measure(
-        chosen, standard, range(seed, seed + cases), range(seed, seed + correct_cases), workers, pick_device(device)
+        chosen, standard, faulty_seeds, correct_seeds, real_seeds, workers, pick_device(device)
     )
     raise typer.Exit(0 if sound else 1)

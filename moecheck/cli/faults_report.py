@@ -1,5 +1,6 @@
 """The tables of `moecheck faults`."""
 
+import json
 import multiprocessing
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,10 +13,15 @@ from rich.progress import track
 
 from moecheck.cli.display import console, say
 from moecheck.core.device import describe_device
+from moecheck.core.memory import MemoryBudget
+from moecheck.core.supports import Supports
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault, measuring
 from moecheck.fuzz.faults.measuring import DECLARED, ORACLE, Judgement, Sighting
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection, best_judges, rejected_share
+from moecheck.fuzz.result import Result
+from moecheck.fuzz.search.space import SCALES
+from moecheck.runs import real_kernels
 from moecheck.runs.standard import STANDARD_CASES
 
 
@@ -25,7 +31,13 @@ def describe(faults: Sequence[Fault]) -> None:
 
 
 def measure(
-    faults: Sequence[Fault], standard: bool, seeds: range, correct_seeds: range, workers: int, device: torch.device
+    faults: Sequence[Fault],
+    standard: bool,
+    seeds: range,
+    correct_seeds: range,
+    real_seeds: range,
+    workers: int,
+    device: torch.device,
 ) -> bool:
     """Print each table as it is done. False if a fault was missed or a correct kernel rejected."""
     say(f"device  {describe_device(device)}")
@@ -45,11 +57,16 @@ def measure(
         if correct_seeds:
             judged = _gather(pool, partial(measuring.on_correct_kernels, device=on), correct_seeds)
             sound &= _false_alarm_table([each for case in judged for each in case], correct_seeds)
+        if real_seeds:
+            work = partial(real_kernels.on_real_kernels, device=on, memory=MemoryBudget.of(device).limit)
+            jobs = real_kernels.jobs(real_seeds, device.type)
+            outcomes = [each for job in _gather(pool, work, jobs, chunk=1) for each in job]
+            sound &= _real_kernels_table(outcomes, real_seeds)
     return sound
 
 
-def _gather(pool: Executor, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    done = pool.map(work, items, chunksize=1 + len(items) // 1000)
+def _gather(pool: Executor, work: Callable[[Any], Any], items: Sequence[Any], chunk: int = 0) -> list[Any]:
+    done = pool.map(work, items, chunksize=chunk or 1 + len(items) // 1000)
     return list(track(done, "", len(items), console=console, transient=True, disable=not console.is_terminal))
 
 
@@ -97,7 +114,7 @@ def _rules_table(sightings: list[Sighting], names: Sequence[str], seeds: range) 
 
 
 def _false_alarm_table(judgements: list[Judgement], seeds: range) -> bool:
-    say(f"\nCorrect kernels, on {len(seeds)} cases from seed {seeds.start}; marginal alarms count", "bold")
+    say(f"\nSimulated correct kernels, on {len(seeds)} cases from seed {seeds.start}; marginal alarms count", "bold")
     _row("family", ("verdicts", "conclusive", "inconclusive", "false alarms", "most budget"), "dim")
     for family in (ORDINARY, *HOSTILE, "all"):
         if group := [each for each in judgements if family in (each.family, "all")]:
@@ -108,3 +125,36 @@ def _false_alarm_table(judgements: list[Judgement], seeds: range) -> bool:
     for alarm in alarms[:40]:
         say(f"false alarm ({alarm.budget_used:.2f}×) on {alarm.kernel}, seed {alarm.case.seed}: {alarm.case}", "red")
     return not alarms
+
+
+def _real_kernels_table(outcomes: list[real_kernels.Outcome], seeds: range) -> bool:
+    def row(label: str, results: list[Result], style: str = "") -> None:
+        counts = Counter(each.status for each in results)
+        most = max((each.budget_used or 0 for each in results if each.status == "pass"), default=0)
+        verdicts = counts["pass"] + counts["fail"]
+        not_run = counts["skip"] + counts["oom"]
+        _row(label, (verdicts, counts["inconclusive"], not_run, counts["fail"], counts["crash"], f"{most:.2f}"), style)
+
+    say(f"\nReal kernels, on {len(seeds)} campaign cases from seed {seeds.start}", "bold")
+    _row(
+        "kernel or kind of case",
+        ("conclusive", "inconclusive", "not run", "false alarms", "crashes", "most budget"),
+        "dim",
+    )
+    for kernel in dict.fromkeys(each.kernel for each in outcomes):
+        row(kernel, [each.result for each in outcomes if each.kernel == kernel])
+    for scale in SCALES:
+        if results := [each.result for each in outcomes if each.scale == scale]:
+            row(f"size: {scale}", results)
+    everything = [each.result for each in outcomes]
+    row("with a split", [each for each in everything if each.case.split])
+    row("with a variant", [each for each in everything if Supports().refusal(each.case)])
+    row("all", everything, "bold")
+    if real_kernels.VLLM not in {each.kernel for each in outcomes}:
+        say("vLLM was left out: it needs a GPU, and must be installed.", "yellow")
+    # A marginal alarm that fresh values did not confirm is inconclusive, but worth a look.
+    alarms = [each for each in outcomes if each.result.is_failure or (each.result.budget_used or 0) > 1]
+    for each in alarms[:40]:
+        say(f"{each.result.status} on {each.kernel}: {each.result.reason[:300]}", "red")
+        say(f"  {json.dumps(each.result.case.to_dict(brief=True))}")
+    return not any(each.is_failure for each in everything)

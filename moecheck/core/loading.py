@@ -21,6 +21,10 @@ _BUILT_IN = {
         for stage in ("route", "align", "lora", "activate", "combine")
     },
     "torch-loop": "moecheck.targets.torch_loop:TARGET",
+    "stock-linear": "moecheck.targets.stock:LINEAR",
+    "stock-grouped-mm": "moecheck.targets.stock:GROUPED_MM",
+    "stock-compiled": "moecheck.targets.stock:COMPILED",
+    "stock-split-k": "moecheck.targets.stock:SPLIT_K",
     "transformers": "moecheck.targets.transformers:EAGER",
     "transformers-grouped": "moecheck.targets.transformers:GROUPED",
     "triton-kernels": "moecheck.targets.triton_kernels:FUSED",
