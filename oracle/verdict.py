@@ -19,14 +19,14 @@ class Verdict:
     budget_used: float | None = None  # the largest statistic over its limit; above 1 fails
     sampled: int | None = None  # how many tokens were judged, if not all
     adapter_effects: tuple[float | None, ...] = ()  # of a pass: the rms of each slot's term over σ, if it had tokens
-    explanation: str = field(default="", repr=False, compare=False)  # the part of `reason` that says why
-    # If no formula explains a failure but a looser contract would cover it: that contract, and the error over σ.
-    looser_contract: str = field(default="", repr=False, compare=False)
-    residual: Any = field(default=None, repr=False, compare=False)
     # For reports; docs/reports.md describes them.
     accuracy: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     profile: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     digest: str | None = field(default=None, repr=False, compare=False)
+    explanation: str = field(default="", repr=False, compare=False)  # the part of `reason` that says why
+    # If no formula explains a failure but a looser contract would cover it: that contract, and the error over σ.
+    looser_contract: str = field(default="", repr=False, compare=False)
+    residual: Any = field(default=None, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.status == "pass"
