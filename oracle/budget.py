@@ -8,7 +8,7 @@ from moecheck.core.activation import Activation
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.pairs import Pairs, adapter
 from moecheck.oracle.pieces import Piece, Subject
-from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, Contract, fp8_variance
+from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract, fp8_variance
 
 # The sigmoid or erf, its product with the gate, and gpt-oss's `up + 1`.
 _STEPS_IN_ACTIVATION = 3
@@ -187,8 +187,10 @@ def _tanh_sigmoid(f: Activation, gate: Tensor, up: Tensor, contract: Contract) -
         argument = f.alpha * gate
     size = torch.tanh(argument / 2).abs_()
     # Rounding never moves it further than to ±1, which every format holds.
-    variance = torch.minimum(contract.variance("tanh_sigmoid", size.square()), (1 - size).square())
+    gap2 = (1 - size).square()
+    variance = torch.minimum(contract.variance("tanh_sigmoid", size.square()), gap2)
     variance += (FUNCTION_ERROR * size).square()
     if contract.declares("approximate_tanh"):
-        variance += (APPROXIMATE_TANH_ERROR * size).square() / 3 * (size.float() < 1)
+        variance += torch.minimum((APPROXIMATE_TANH_ERROR * size).square() / 3, gap2)
+        variance += (MEASURED_TANH_ERROR * size).square() / 3
     return variance * (gate * up / 2).square()

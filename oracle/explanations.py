@@ -108,8 +108,12 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
         x = p.x.repeat(1, p.local_experts) if isinstance(p, Piece) else p.x
         every = replace(p, x=x, topk_ids=ids, topk_weights=torch.ones_like(ids).float(), expert_map=None)
         outputs = expert_terms(every, Pairs.of(every), Arithmetic(1, torch.float64))[:, :, 0]
-        sentence = "They hold the output of an expert that they were not routed to."
-        yield Explanation("wrong expert", sentence, _mix(_least_squares(outputs, e), outputs))
+        shared, outputs = outputs[:, : -p.local_experts].sum(1), outputs[:, -p.local_experts :]
+        gains = _least_squares(outputs, replace(e, output=e.output - shared))
+        is_routed = (reference.local_ids(p.topk_ids, p.expert_map)[:, :, None] == ids[:, None]).any(1)
+        if (gains[~is_routed & e.wrong[:, None]] > p.topk_weights.abs().min() / 2).any():
+            sentence = "They hold the output of an expert that they were not routed to."
+            yield Explanation("wrong expert", sentence, shared + _mix(gains, outputs))
 
 
 def _vary_within_experts(gains: Tensor, shares: Tensor, e: Evidence) -> bool:

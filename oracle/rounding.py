@@ -14,8 +14,9 @@ from moecheck.core.problem import Projection
 U32 = 2.0**-24
 # A GPU's fast exponential, division and erf are each good to about two units in the last place of float32.
 FUNCTION_ERROR = 4 * U32
-# PTX promises `tanh.approx` to this relative error. Where float32's own tanh is ±1, so is the instruction's.
-APPROXIMATE_TANH_ERROR = 2.0**-11
+# PTX promises `tanh.approx` to the first relative error. On an H100 it keeps to 1.0e-5, which is within the second.
+# Near ±1 it is taken to err by its distance from there, and by the second: else a few loud gates would hide all others.
+APPROXIMATE_TANH_ERROR, MEASURED_TANH_ERROR = 2.0**-11, 2.0**-16
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,14 @@ from moecheck.core.problem import Projection
 from moecheck.oracle.copies import Arithmetic, expert_terms, summed
 from moecheck.oracle.pairs import Pairs
 from moecheck.oracle.pieces import Subject
-from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, U32, Contract, fp8_input_scales
+from moecheck.oracle.rounding import (
+    APPROXIMATE_TANH_ERROR,
+    FUNCTION_ERROR,
+    MEASURED_TANH_ERROR,
+    U32,
+    Contract,
+    fp8_input_scales,
+)
 
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 # `Contract.variance` is for a value just above a power of two. Over an octave, the mean is 3/(8·ln 2) of that.
@@ -147,8 +154,12 @@ class _Rounding(Arithmetic):
     def approximate(self, value: Tensor) -> Tensor:
         if self.dtype == torch.float32:  # torch's own float32 function has just erred as a kernel's would
             return value
-        noise = self._normal("function", len(value), self.copies, value.shape[2])
-        return value * (1 + FUNCTION_ERROR / 2 * (noise + self._normal("function.bias", self.copies, 1)))
+        return value + self._wobble("function", value, FUNCTION_ERROR)
+
+    def _wobble(self, name: str, value: Tensor, error: float) -> Tensor:
+        """A relative `error` of `value`, in part each element's own and in part common to a copy."""
+        noise = self._normal(name, len(value), self.copies, value.shape[2])
+        return value * (error / 2 * (noise + self._normal(f"{name}.bias", self.copies, 1)))
 
     def sigmoid(self, argument: Tensor) -> Tensor:
         """Made from a tanh if that is allowed, which is the less accurate way."""
@@ -162,7 +173,10 @@ class _Rounding(Arithmetic):
             # A fit allows at least 6σ, and so the whole error with one sign.
             bias = APPROXIMATE_TANH_ERROR / 6 * self._normal("tanh.bias", self.copies, 1)
             coarse = self._round(torch.float16, exact, _phases("tanh", self.dtype, self.device)).mul_(1 + bias)
-            tanh = torch.addcmul(tanh, coarse.sub_(exact), exact.float().abs().lt_(1))
+            gap = 1 - exact.abs()
+            tanh = tanh + coarse.sub_(exact).clamp_(-gap, gap)
+            if self.dtype == torch.float64:  # beside float16's own rounding it is nothing
+                tanh = tanh + self._wobble("tanh", exact, MEASURED_TANH_ERROR)
         return (self.round("tanh_sigmoid", tanh, "activation.erf") + 1).div_(2)
 
     def activated(self, f: Activation, gate: Tensor, up: Tensor, hidden: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def test_skips_are_never_passes(moecheck):
     assert done.returncode == 2
     assert "nothing [bold]today\\x1b[2J" in done.stdout
     some = ("check", *SMALL, "--target", f"{BAD}:refuses_one_token", "--tokens")
-    assert moecheck(*some, "1,2").returncode == 0
+    assert moecheck(*some, "1,2", "--min-judged", "50%").returncode == 0
     done = moecheck(*some, "2,9000000", "--memory", "1GiB")
     assert done.returncode == 2
     assert "1 of the 2 cases" in done.stdout

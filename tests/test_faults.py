@@ -15,17 +15,19 @@ from moecheck.fuzz.faults.model import Model
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection
 from moecheck.fuzz.trial import run_case
+from moecheck.runs.planning import small_check_cases
 from moecheck.runs.standard import STANDARD_CASES
 
 SMALL_FIRST = sorted(STANDARD_CASES, key=lambda case: (case.tokens + case.experts) * case.hidden * case.intermediate)
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_standard_cases_catch_it_and_name_no_wrong_cause(name, device):
+def test_the_cases_of_check_catch_it_and_name_no_wrong_cause(name, device):
     fault = FAULTS[name]
     if not measuring.runs_on(fault, device.type):
         pytest.skip(f"needs: {fault.needs}")
-    results = (measuring.on_cases(name, (case,), str(device))[0] for case in SMALL_FIRST)
+    cases = dict.fromkeys((*SMALL_FIRST, *small_check_cases(fault.layer.supports)))
+    results = (measuring.on_cases(name, (case,), str(device))[0] for case in cases)
     found = Detection.of(fault, [next(result for result in results if result.is_failure)])
     assert not found.wrong
 

@@ -71,13 +71,12 @@ class SerialSplitK(Stepwise):
 
 
 class TanhSigmoid(Stepwise):
-    """Makes its sigmoid from a tanh that is cut to 12 bits, which is all that the hardware's instruction promises."""
+    """Makes its sigmoid from a tanh of 11 bits, which is all that the hardware's instruction promises."""
 
     rounds = Stepwise.rounds | {"tanh_sigmoid", "approximate_tanh"}
 
     def sigmoid(self, argument: Tensor) -> Tensor:
-        tanh = torch.tanh(argument / 2)
-        return 0.5 * self.round("tanh_sigmoid", _cut(tanh, tanh, 11).float()) + 0.5
+        return 0.5 * self.round("tanh_sigmoid", torch.tanh(argument / 2).half().float()) + 0.5
 
 
 class WeightFirst(Model):

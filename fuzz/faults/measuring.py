@@ -70,7 +70,7 @@ def on_cases(name: str, cases: tuple[Case, ...], device: str) -> list[Result]:
     return [try_case(case, FAULTS[name].target, lambda of: _examination(of, device)) for case in cases]
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _examination(case: Case, device: str) -> AnyExamination:
     return examine(case, device)
 

@@ -22,7 +22,7 @@ from moecheck.fuzz.faults.tallies import Detection, best_judges, rejected_share
 from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.space import SCALES
 from moecheck.runs import real_kernels
-from moecheck.runs.standard import STANDARD_CASES
+from moecheck.runs.planning import small_check_cases
 
 
 def describe(faults: Sequence[Fault]) -> None:
@@ -47,7 +47,7 @@ def measure(
     sound, on = True, str(device)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (on,)) as pool:
         if standard:
-            results = _gather(pool, partial(measuring.on_cases, cases=STANDARD_CASES, device=on), names)
+            results = _gather(pool, partial(_on_check_cases, device=on), names)
             sound &= _standard_table(
                 {name: Detection.of(FAULTS[name], each) for name, each in zip(names, results, strict=True)}
             )
@@ -65,6 +65,10 @@ def measure(
     return sound
 
 
+def _on_check_cases(name: str, device: str) -> list[Result]:
+    return measuring.on_cases(name, small_check_cases(FAULTS[name].layer.supports), device)
+
+
 def _gather(pool: Executor, work: Callable[[Any], Any], items: Sequence[Any], chunk: int = 0) -> list[Any]:
     done = pool.map(work, items, chunksize=chunk or 1 + len(items) // 1000)
     return list(track(done, "", len(items), console=console, transient=True, disable=not console.is_terminal))
@@ -75,7 +79,7 @@ def _row(label: str, cells: Iterable[object], style: str = "") -> None:
 
 
 def _standard_table(detections: dict[str, Detection]) -> bool:
-    say(f"\nThe {len(STANDARD_CASES)} standard cases", "bold")
+    say("\nThe cases of `check`", "bold")
     _row("fault", ("cases failed", "cause named"), "dim")
     for name, found in detections.items():
         wrong = [f"  wrongly: {', '.join(found.wrong)}"] * bool(found.wrong)

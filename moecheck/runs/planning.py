@@ -1,6 +1,7 @@
 """From the options of `moecheck check` to its cases."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from moecheck.core.pins import Pins
 from moecheck.core.presets import find_preset
 from moecheck.core.supports import Supports
 from moecheck.fuzz.search.space import Space
+from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
 from moecheck.runs.declared import Trait, declared_cases
 from moecheck.runs.standard import at_stage, standard_cases
 
@@ -204,3 +206,10 @@ def _pinned(case: Case, pins: Pins, stage: str) -> Iterator[Case]:
             if stage != "layer" and not replace(pins, tokens=()).hold_for(each):
                 raise InputError(f"an option pins something that the {stage} stage does not have")
             yield each
+
+
+@functools.cache
+def small_check_cases(supports: Supports) -> tuple[Case, ...]:
+    """The cases of `check` without the thin ones, for which a planted fault's model has no room."""
+    cases = plan(Pins(), "cpu", supports=supports).cases
+    return tuple(case for case in cases if case.tokens <= min(CHUNK_TOKENS))
