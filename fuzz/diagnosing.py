@@ -32,9 +32,22 @@ def diagnosed(shrunk: Result, roomy: Case, neighbours: Neighbours, run: Run) -> 
     cause, explanation = _confirmed(roomy, neighbours, run)
     if not cause and shrunk.signature:  # the roomy case may have reached a second bug, and two have no one cause
         modest = grown(shrunk.case, neighbours, _FEWER_TOKENS, wider=0)
-        if modest != roomy and (again := _confirmed(modest, neighbours, run))[0]:
+        # On hostile values, such as one very loud token, an error that is anything but small looks like a lost term.
+        if modest != roomy and modest.values == roomy.values and (again := _confirmed(modest, neighbours, run))[0]:
             cause, explanation = again
     return shrunk.explained_by(cause, explanation)
+
+
+def with_that_cause(kinds: dict[str, list[str]], cause: str, roomy: Case, neighbours: Neighbours, run: Run) -> Changes:
+    """Those lists without the values with which `roomy` fails plainly but for another cause: that is another bug."""
+
+    def may_have_it(name: str, value: str) -> bool:
+        if neighbours.is_out_of_time or not (other := neighbours.changed(roomy, {name: value})):
+            return True
+        result = run(other, "cause")
+        return result.signature == cause or (result.budget_used or 0) < _SMALL_ERROR
+
+    return {name: [value for value in values if may_have_it(name, value)] for name, values in kinds.items()}
 
 
 def _confirmed(case: Case, neighbours: Neighbours, run: Run) -> tuple[str, str]:

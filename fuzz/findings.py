@@ -11,7 +11,7 @@ from moecheck.core.case import Case
 from moecheck.core.conditions import holds
 from moecheck.fuzz.diagnosing import SYMPTOMS, without_cause
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.separating import Condition, met_by
+from moecheck.fuzz.separating import Condition, kinds_in, met_by
 from moecheck.fuzz.wording import in_words
 
 _MOST_WAITING, _MOST_MEMBERS, _MOST_CONDITIONS = 64, 1000, 16
@@ -71,6 +71,9 @@ class Finding:
             return self.cause == other.cause
         if not self.conditions or not other.conditions:
             return self.result.signature == other.result.signature
+        named, unnamed = (self, other) if self.cause else (other, self)
+        if named.cause and not any(holds(kinds_in(each), unnamed.result.case) for each in named.conditions):
+            return False
         if self.covers(other.result.case) or other.covers(self.result.case):
             return True
         return any(_are_akin(mine, theirs) for mine in self.conditions for theirs in other.conditions)
@@ -113,12 +116,19 @@ def _is_slight(name: str, wanted: object) -> bool:
 def _fewest(conditions: tuple[Condition, ...]) -> tuple[Condition, ...]:
     """Without those that only add demands to another. Past a limit, only what all have in common is kept."""
     kept: list[Condition] = []
-    for condition in sorted(conditions, key=len):
-        if not any(each.items() <= condition.items() for each in kept):
-            kept.append(condition)
+    for condition in conditions:
+        if not any(_implies(condition, each) for each in kept):
+            kept = [*(each for each in kept if not _implies(each, condition)), condition]
     if len(kept) > _MOST_CONDITIONS:
         return ({name: wanted for name, wanted in kept[0].items() if all(c.get(name) == wanted for c in kept)},)
     return tuple(kept)
+
+
+def _implies(narrow: Condition, wide: Condition) -> bool:
+    return all(
+        name in narrow and (set(narrow[name]) <= set(wanted) if isinstance(wanted, list) else narrow[name] == wanted)
+        for name, wanted in wide.items()
+    )
 
 
 class Findings:

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from moecheck.core.supports import Supports
-from moecheck.fuzz.diagnosing import diagnosed, grown, without_cause
+from moecheck.fuzz.diagnosing import diagnosed, grown, with_that_cause, without_cause
 from moecheck.fuzz.findings import Finding, Findings
 from moecheck.fuzz.neighbours import Neighbours, Run
 from moecheck.fuzz.result import Result
-from moecheck.fuzz.separating import met_by, separating_condition
+from moecheck.fuzz.separating import kinds_in, met_by, separating_condition
 from moecheck.fuzz.shrinking import shrink
 from moecheck.fuzz.wording import in_words
 
@@ -51,7 +51,10 @@ def investigate(finding: Finding, run: Run, seconds: float, supports: Supports) 
     if is_steady or again[1] < again[0]:
         runs, failed = again
     neighbours.deadline = began + seconds
-    conditions = (met_by(separating_condition(shrunk, roomy, neighbours), failure.case),)
+    condition = separating_condition(shrunk, roomy, neighbours)
+    if result.kind == ("fail", "") and (cause := replace(finding, result=result).cause):
+        condition |= with_that_cause(kinds_in(condition), cause, roomy, neighbours, run)
+    conditions = (met_by(condition, failure.case),)
     return replace(
         finding, result=result, runs=runs, failed=failed, conditions=conditions, condition=in_words(conditions)
     )

@@ -61,31 +61,34 @@ class _Search:
     def ranges(self) -> list[str]:
         p = self._p
 
-        def without_x(start: int, stop: int) -> Problem:
+        def without_x(p: Problem, start: int, stop: int) -> Problem:
             x = p.x.clone()
             x[:, start:stop] = 0
             return replace(p, x=x)
 
-        def without_hidden(start: int, stop: int) -> Problem:
+        def without_hidden(p: Problem, start: int, stop: int) -> Problem:
             return replace(p, down=_without_inputs(p.down, start, stop))
 
         return [
-            self._range(p.hidden, without_x, "the first matmul's K, which is H"),
-            self._range(p.intermediate, without_hidden, "down's K, which is I"),
+            self._range(p.hidden, without_x, f"H = {p.hidden}", "the first matmul's K"),
+            self._range(p.intermediate, without_hidden, f"I = {p.intermediate}", "down's K"),
         ]
 
-    def _range(self, size: int, without: Callable[[int, int], Problem], name: str) -> str:
+    def _range(self, size: int, without: Callable[[Problem, int, int], Problem], sizes: str, name: str) -> str:
         """The shortest run of blocks without which it passes, if that is a minor part and is wrong by itself."""
-        starts = range(_BLOCK, size, _BLOCK)
-        start = _BLOCK * bisect.bisect_left(starts, True, key=lambda at: not self._passes(without(at, size)))
+        p, starts = self._p, range(_BLOCK, size, _BLOCK)
+        start = _BLOCK * bisect.bisect_left(starts, True, key=lambda at: not self._passes(without(p, at, size)))
         stops = range(start + _BLOCK, min(size, start + size // 2 + _BLOCK), _BLOCK)
-        found = bisect.bisect_left(stops, True, key=lambda at: self._passes(without(start, at)))
+        found = bisect.bisect_left(stops, True, key=lambda at: self._passes(without(p, start, at)))
         stop = stops[found] if found < len(stops) else size
         if stop - start > size // 2 + _BLOCK or stop - start == size:
             return ""
         # An error that needs large values goes away without any long enough range, such as the rest.
         rest = (0, start) if start > size - stop else (stop, size)
-        return "" if self._passes(without(*rest)) else f"It comes from inputs {start}-{stop - 1} of {name} = {size}."
+        fresh = replace(p, x=p.x.roll(_BLOCK + 1, 1))  # or the largest values may just happen to lie in the range
+        if self._passes(without(fresh, *rest)) or not self._passes(without(fresh, start, stop)):
+            return ""
+        return f"On a case with {sizes}, it comes from inputs {start}-{stop - 1} of {name}."
 
     def _passes(self, p: Problem) -> bool:
         output = self._call(p)

@@ -19,6 +19,7 @@ Condition = dict[str, Any]
 
 _AMPLE = {"tokens": ROOMY_TOKENS, "experts": ROOMY_EXPERTS, "top_k": 2, "slots": 0, "rank": ROOMY_RANK}
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
+_MOST_DRAWS = 8
 _NEAR_THE_NOISE = 4  # times the budget. Below it, sizes decide whether an error is seen, and not whether it is there
 _PLAIN = Case(1, 32, 32, 1, 1)
 _KINDS = ("dtype", "weight_format", "activation", "indices", "router", "projection")
@@ -29,19 +30,28 @@ def separating_condition(shrunk: Result, roomy: Case, neighbours: Neighbours) ->
     """`roomy` is the shrunk case grown again, as far as it still fails."""
     case = shrunk.case
     is_faint = (shrunk.budget_used or _NEAR_THE_NOISE) < _NEAR_THE_NOISE
-    condition = dict(_features(roomy if is_faint else case, neighbours))
+    # A bug that needs certain values spares a lone token by luck, and a neighbour's pass would then mean nothing.
+    more_tokens = {"tokens": max(case.tokens, ROOMY_TOKENS)}
+    steady = neighbours.changed(case, more_tokens) if neighbours.fails(case, more_tokens) else None
+    steady = steady or case
+    condition = dict(_features(roomy if is_faint else steady, neighbours))
     if not is_faint:
         condition |= _sizes(case, roomy, neighbours)
-        condition |= _tails(case, neighbours)
+        condition |= _tails(steady, neighbours)
     for name in _KINDS if is_faint else (*_KINDS, *_OF_THE_INPUTS):
         # Inputs go by the roomy case, where no single token's luck decides. A faint error needs its room too.
-        condition |= _kind(name, roomy if is_faint or name in _OF_THE_INPUTS else case, neighbours)
+        condition |= _kind(name, roomy if is_faint or name in _OF_THE_INPUTS else steady, neighbours)
     return met_by(condition, case)
 
 
 def met_by(condition: Condition, case: Case) -> Condition:
     """The parts of it that hold for `case`."""
     return {name: wanted for name, wanted in condition.items() if holds({name: wanted}, case)}
+
+
+def kinds_in(condition: Condition) -> Condition:
+    """The parts of it that list dtypes, weight formats and the like."""
+    return {name: condition[name] for name in _KINDS if name in condition}
 
 
 def _features(case: Case, neighbours: Neighbours) -> Iterator[tuple[str, Any]]:
@@ -72,7 +82,7 @@ def _sizes(case: Case, roomy: Case, neighbours: Neighbours) -> Iterator[tuple[st
     for name, ample in _AMPLE.items():
         size, bounds = getattr(case, name), {}
         for smaller in (size - 1, size // 2, 1):  # the others, where shrinking did not reach a threshold
-            if 0 < smaller < size and neighbours.passes(roomy, _resized(roomy, name, smaller)):
+            if 0 < smaller < size and all(neighbours.passes(roomy, each) for each in _tries(roomy, name, smaller)):
                 bounds["min"] = smaller + 1
                 break
         if getattr(roomy, name) < ample and neighbours.passes(case, _resized(case, name, ample)):
@@ -82,6 +92,12 @@ def _sizes(case: Case, roomy: Case, neighbours: Neighbours) -> Iterator[tuple[st
             yield name, bounds
     if case.block_size != _PLAIN.block_size and neighbours.passes(case, {"block_size": _PLAIN.block_size}):
         yield "block_size", {"min" if case.block_size > _PLAIN.block_size else "max": case.block_size}
+
+
+def _tries(roomy: Case, name: str, size: int) -> list[Changes]:
+    """A few tokens are tried with several seeds, until about as many values were seen as the roomy case has."""
+    draws = min(_MOST_DRAWS, -(-ROOMY_TOKENS // size)) if name == "tokens" else 1
+    return [_resized(roomy, name, size) | {"seed": roomy.seed ^ draw} for draw in range(draws)]
 
 
 def _resized(case: Case, name: str, size: int) -> Changes:

@@ -88,6 +88,12 @@ class Tally:
     def notes(self) -> list[str]:
         """What a reader should know before trusting the verdict."""
         found = [f"{remark} ({cases} of the cases)." for remark, cases in self.remarks.items()]
+        for kernel, cases in self.configs.items():
+            if cases and 2 * (fewest := min(cases.values())) < (most := max(cases.values())):
+                found.append(
+                    f"Some of the {len(cases)} autotune configs of {kernel} were judged on only {fewest} of its {most} "
+                    "cases. `check --all-configs` runs each on every case for which it is not pruned."
+                )
         if self.limits:
             line = ", ".join(f"{name}={value!r}" for name, value in self.limits.items())
             found.append(f"The target refuses what these limits leave out. Add to its declaration: Supports({line})")

@@ -32,6 +32,10 @@ from moecheck.fuzz.stages import StageExamination
 MARGINAL = 1.5
 _FRESH_DRAWS = 3
 _THIN_SECONDS = 10
+_NEEDS_A_RESET = (
+    "It is right until a trial launch comes first, as the autotuner makes them on a GPU. "
+    "A kernel that reads what it writes needs reset_to_zero or restore_value."
+)
 # The function of the reference that gives each stage's answer.
 _REFERENCE_OF = {
     "layer": "layer",
@@ -135,7 +139,7 @@ def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:
     with contextlib.closing(sweep().rounds(case.id)) as rounds:
         for _ in rounds:
             results.append(_one_round(case, target, examination))
-            configs = sweep().in_round
+            configs, is_after_a_trial = sweep().in_round, sweep().is_after_a_trial
             if sweep().is_first_config:
                 first_config_digest = results[-1].digest
             for kernel, labels in configs.items() if results[-1].is_judged else ():
@@ -146,6 +150,8 @@ def _attempt(case: Case, target: Target, examiner: Examiner) -> Result:
     if result.is_failure and configs:
         used = "; ".join(f"{kernel} with {' and '.join(labels)}" for kernel, labels in configs.items())
         result = replace(result, reason=f"{result.reason}\nAutotune config: {used}.")
+        if is_after_a_trial:
+            result = result.explained_by("autotune trial", _NEEDS_A_RESET)
     if result.status == "pass":  # the first config's bits do not depend on which was the fastest
         result = replace(result, digest=first_config_digest, remarks=_remarks(case))
     return replace(result, configs={kernel: list(labels) for kernel, labels in judged.items()} or None)

@@ -150,7 +150,7 @@ def _accumulation(contract: Contract, terms: int, total: Tensor, squares: Tensor
     variance = torch.add(total.square() * contract.drift(terms, base) ** 2, squares, alpha=contract.scatter(terms))
     if contract.slices(terms) == 1:
         return variance
-    variance.add_(contract.split_variance(total, squares), alpha=contract.split_roundings(terms))
+    variance.add_(contract.split_variance(total, squares, total.shape[-1]), alpha=contract.split_roundings(terms))
     return variance.masked_fill_(squares > (torch.finfo(contract.format_at("split_k")).max / 6) ** 2, torch.inf)
 
 

@@ -57,7 +57,8 @@ def _exact(p: Subject) -> Tensor:
 
 def fixed_formulas(e: Evidence) -> Iterator[Explanation]:
     """Explanations with at most one unknown, the plainest first."""
-    yield Explanation("expert missing", "The output there is zero.", torch.zeros_like(e.output))
+    if not e.output[e.wrong].any():
+        yield Explanation("expert missing", "The output there is zero.", torch.zeros_like(e.output))
     for family in (
         _scaled_terms,
         _weight_on_other_side,

@@ -84,15 +84,15 @@ class Contract:
             return 1
         return max(1, min(math.ceil(terms / 64), math.ceil(math.sqrt(terms) / 3)))
 
-    def split_variance(self, total: Tensor, squares: Tensor) -> Tensor:
+    def split_variance(self, total: Tensor, squares: Tensor, columns: Tensor | int) -> Tensor:
         """The most that split-K adds to one sum [..., N] for each rounding of `split_roundings`.
 
-        Partial sums do not shrink where the total cancels: their mean square is that of `squares`. Few columns do not
-        average that out, and a single one may hold 17 times as much, a little over 4σ. A total beyond 3σ comes from
-        terms of one sign, whose running sums j/S of it have 2/3 of its square for each such rounding.
+        Partial sums do not shrink where the total cancels: their mean square is that of `squares`. Few distinct
+        `columns` do not average that out, and a single one may hold 17 times as much, a little over 4σ. A total beyond
+        3σ comes from terms of one sign, whose running sums j/S of it have 2/3 of its square for each such rounding.
         """
         one_signed = (total.square() - 9 * squares).clamp_(min=0)
-        return self.variance("split_k", torch.add(squares * (1 + 16 / total.shape[-1]), one_signed, alpha=2 / 3))
+        return self.variance("split_k", torch.add(squares * (1 + 16 / columns), one_signed, alpha=2 / 3))
 
     def split_roundings(self, terms: int) -> float:
         """Each of S slices holds 1/S of the squares, and running sum j holds j/S. The last sum is the product."""

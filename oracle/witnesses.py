@@ -111,12 +111,13 @@ class _Rounding(Arithmetic):
     def accumulated(self, total: Tensor, squares: Tensor, terms: int, name: str) -> Tensor:
         drift = self.contract.drift(terms, base="." not in name) * self._normal(f"{name}.drift", self.copies, 1)
         noise = self._normal(name, len(total), self.copies, total.shape[2])
-        if self.contract.dtype == torch.float32:  # equal rows of a weight give equal sums, with equal errors
-            alike = ((squares >= (1 - 1e-9) * squares.amax(2, keepdim=True)) | (squares == 0)).all(2, keepdim=True)
-            noise = torch.where(alike, noise[:, :, :1], noise) if alike.any() else noise
+        columns: Tensor | int = total.shape[2]
+        if (alike := _equal_columns(squares)).any():
+            noise, columns = torch.where(alike, noise[:, :, :1], noise), torch.where(alike, 1, columns)
         variance = squares * self.contract.scatter(terms)
         if roundings := self.contract.split_roundings(terms):
-            variance.add_(self.contract.split_variance(total[:, :1], squares), alpha=_MEAN_OVER_AN_OCTAVE * roundings)
+            split = self.contract.split_variance(total[:, :1], squares, columns)
+            variance.add_(split, alpha=_MEAN_OVER_AN_OCTAVE * roundings)
         return (total * (1 + drift)).addcmul_(noise, variance.sqrt())
 
     def carried(self, start: Tensor, terms: int, name: str) -> Tensor:
@@ -204,6 +205,12 @@ class _Rounding(Arithmetic):
             period = table[start : start + _NOISE_TABLE]
             return torch.cat([*[period] * periods, period[:rest]]).view(shape)
         return table[start : start + size].view(shape)
+
+
+def _equal_columns(squares: Tensor) -> Tensor:
+    """[P, 1, 1] bool. Equal rows of a weight give equal sums with equal errors, which no later matmul averages out."""
+    largest = squares > (1 - 1e-5) * squares.amax(2, keepdim=True)
+    return 2 * largest.sum(2, keepdim=True) > (squares > 0).sum(2, keepdim=True)
 
 
 def _moments(values: Tensor) -> tuple[Tensor, Tensor]:

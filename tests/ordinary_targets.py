@@ -141,3 +141,21 @@ def three_bugs(p):
     if p.hidden % 16:
         p = replace(p, x=p.x.roll(1, 1))
     return right(p)
+
+
+@triton.jit
+def adding_kernel(source, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out + at, tl.load(source + at, at < count), at < count)
+
+
+def adding(configs, start=0.0, **hooks):
+    kernel = triton.autotune(configs, key=["count"], **hooks)(adding_kernel)
+
+    def target(p):
+        answer = right(p).float()
+        out = torch.full_like(answer, start)
+        kernel[lambda meta: (triton.cdiv(out.numel(), meta["BLOCK"]),)](answer, out, out.numel())
+        return out.to(p.x.dtype)
+
+    return target

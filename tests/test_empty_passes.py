@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from moecheck import Case, InputError, Precision, assert_correct, assert_passes, build, judge
 from moecheck.core.loading import as_target
@@ -14,6 +15,7 @@ from moecheck.fuzz.campaign.merging import merge
 from moecheck.fuzz.campaign.settings import Limits
 from moecheck.fuzz.record import Record
 from moecheck.fuzz.result import Result
+from moecheck.fuzz.tally import Tally
 from moecheck.fuzz.trial import is_refused, run_case
 from moecheck.fuzz.undeclared import UndeclaredLimits
 from moecheck.fuzz.worker import Worker
@@ -114,6 +116,26 @@ def test_every_autotune_config_is_judged_and_a_bad_one_is_named(device):
     assert [label.split(",")[0] for label in good.configs["copy_kernel"]] == ["BLOCK=256", "BLOCK=512"]
     assert result_of(ordinary_targets.one_bad_config, device=device).status == "fail"
     assert "copy_kernel with BLOCK=128" in result_of(ordinary_targets.one_bad_config).reason
+
+
+def test_a_kernel_that_adds_to_its_output_must_be_reset_between_trial_launches(device):
+    configs = [triton.Config({"BLOCK": block}) for block in (256, 512)]
+    assert result_of(ordinary_targets.adding(configs, reset_to_zero=["out"]), device=device).status == "pass"
+    forgetful = result_of(ordinary_targets.adding(configs), device=device)
+    assert forgetful.status == "fail"
+    assert ("needs reset_to_zero" in forgetful.reason) == (device.type == "cpu")
+
+
+def test_configs_that_differ_only_in_their_hook_are_both_judged(device):
+    configs = [triton.Config({"BLOCK": 256}), triton.Config({"BLOCK": 256}, pre_hook=lambda args: args["out"].zero_())]
+    assert result_of(ordinary_targets.adding(configs, start=1.0, restore_value=["out"]), device=device).status == "fail"
+
+
+def test_configs_that_met_few_cases_are_noted():
+    tally = Tally()
+    for labels in (["A", "B"], ["A"], ["A"]):
+        tally.add(Result(CASE, "pass", configs={"kernel": labels}))
+    assert "2 autotune configs of kernel were judged on only 1 of its 3 cases" in tally.notes()[0]
 
 
 def test_the_interpreter_rotates_a_long_list_of_configs_once_it_has_judged_all():

@@ -80,6 +80,28 @@ def test_three_bugs_with_no_known_cause_are_three_findings_that_say_where_they_l
     assert not found
 
 
+def test_bugs_in_different_dtypes_are_two_findings_with_their_own_causes():
+    def two_bugs(p):
+        if p.x.dtype == torch.float32:
+            p = replace(p, up=replace(p.up, weight=p.up.weight.abs()))
+        return ordinary_targets.right(p) * (1.125 if p.x.dtype == torch.float16 else 1)
+
+    cases = [Case(3, 32, 32, 2, 1, dtype) for dtype in ("float16", "float32")]
+    found = {each.result.case.dtype: each.result.signature for each in findings(as_target(two_bugs), cases)}
+    assert found == {"float16": "output scaled", "float32": ""}
+
+
+def test_a_bug_that_needs_large_values_is_one_finding_with_no_cause_or_place_that_is_luck():
+    def drops_large_inputs(p):
+        return ordinary_targets.right(replace(p, x=p.x * (p.x.abs() < 2.3)))
+
+    changes = ({"values": "loud_token"}, {"activation": "swiglu_oai"}, {"ranks": (2,), "seed": 1}, {"hidden": 65})
+    (finding,) = findings(as_target(drops_large_inputs), [replace(Case(24, 64, 32, 2, 1), **each) for each in changes])
+    assert (finding.cases, finding.result.signature, finding.condition) == (4, "", "")
+    assert "zero" not in finding.result.reason
+    assert "comes from inputs" not in finding.result.reason
+
+
 def test_a_shrunk_case_gets_the_cause_that_larger_ones_show():
     (finding,) = findings(FAULTS["up-adapter-twice"].target, [Case(1, 64, 32, 2, 1, ranks=(2,))])
     assert (finding.result.case.tokens, finding.result.signature) == (1, "up adapter scaled")
@@ -122,7 +144,7 @@ def test_an_unexplained_error_is_traced_to_its_projection_and_its_range_of_k(nam
     result = placed(changing(name, change))
     assert (result.status, result.signature) == ("fail", "")
     assert words in result.reason
-    assert result.reason.count("It comes from inputs") == (change is columns_negated)
+    assert result.reason.count("comes from inputs") == (change is columns_negated)
 
 
 def test_a_looser_contract_is_advised_for_rounding_and_never_for_a_formula():

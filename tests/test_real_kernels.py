@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from moecheck import Case, Precision, build, expect, judge
+from moecheck.core.generate import later_call
 from moecheck.core.precision import USUAL_PLACES
 from moecheck.fuzz.faults.correct import SerialSplitK, TanhSigmoid
 from moecheck.oracle import panel
 from moecheck.runs import real_kernels
+from moecheck.targets import stock
 from moecheck.targets.torch_loop import TorchLoop
 
 SPLIT_BY_CUBLAS = [
@@ -28,6 +30,13 @@ def test_split_k_in_16_bits_passes_unless_the_contract_leaves_it_out(case, devic
     assert judge(p, TorchLoop(p)(p)).status == "pass"
     assert judge(p, SerialSplitK(p)(p)).status == "pass"
     assert judge(p, SerialSplitK(p)(p), without("split_k")).status == "fail"
+
+
+def test_equal_rows_of_a_weight_share_their_split_k_error(device):
+    case = Case(65, 128, 192, 33, 2, ranks=(1, 16), values="constant", seed=33725, negative_ids=True, calls=(0, 32))
+    p = later_call(case, build(case, device), 1).select(slice(24, 32))
+    assert judge(p, stock.SPLIT_K(p)).status == "pass"
+    assert judge(p, stock.SPLIT_K(p), without("split_k")).status == "fail"
 
 
 @pytest.mark.gpu

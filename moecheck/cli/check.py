@@ -77,6 +77,9 @@ def check(
     ] = None,
     min_judged: MinJudged = "90%",
     require_kernel: options.Kernels = None,
+    all_configs: Annotated[
+        bool, Option("--all-configs", help="In the interpreter too, run every autotune config on every case.")
+    ] = False,
     shrink_time: Annotated[float, Option(min=0, help="Seconds spent on shrinking and grouping failures.")] = 40,
     timed: Annotated[bool, Option("--time", help="Also time each case that passes, for a report.")] = False,
 ) -> None:
@@ -89,7 +92,7 @@ def check(
         raise InputError("--time needs one worker: several would slow each other")
     threads = None if model else 1
     new_worker = functools.partial(
-        Worker, target, device, case_timeout, memory, threads=threads, timed=timed, rotate_configs=True
+        Worker, target, device, case_timeout, memory, threads=threads, timed=timed, rotate_configs=not all_configs
     )
     with new_worker() as worker:
         # Interpreting and compiling each use one core. A model's layer wants the memory.
@@ -143,7 +146,7 @@ def _run(
     """The first worker has been started. If the target refuses cases for limits that it does not declare, the cases
     are planned again within those."""
     worker, tally = workers[0], Tally()
-    supports = Supports(**worker.info["supports"])
+    supports = declared = Supports(**worker.info["supports"])
     planned = planner(supports)
     facts = {"target": worker.target, **facts, "started": datetime.now(UTC).isoformat(timespec="seconds")}
     facts |= {"cases": len(planned.cases), "notes": planned.notes}
@@ -172,7 +175,7 @@ def _run(
         complaints = [*filter(None, [tally.shortfall(demands.min_judged, demands.may_be_empty)])]
         complaints += tally.missing_kernels(demands.kernels)
         status = 1 if tally.failures else 2 if complaints else 0
-        features = [each for each in declared_features(supports) if planned.is_meant_to_cover(each)]
+        features = [each for each in declared_features(declared) if planned.is_meant_to_cover(each)]
         notes = [*unjudged(features, results, worker.info["device_type"]), *tally.notes()]
         if record:
             facts |= {"cases": tally.total, "counts": tally.counts, "complaints": complaints, "exit_status": status}
