@@ -7,10 +7,10 @@ import statistics
 import sys
 from dataclasses import replace
 
-from moecheck.core.device import describe_device, pick_device
-from moecheck.core.loading import load_target
-from moecheck.core.presets import require_preset
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.loading import load_target
+from moecheck.harness.run_case import run_case
+from moecheck.inputs.presets import require_preset
+from moecheck.system.device import describe_device, pick_device
 
 
 def main(model: str = "gpt-oss-120b", target_name: str = "optimized", *tokens: str) -> None:

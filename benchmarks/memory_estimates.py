@@ -7,8 +7,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from moecheck.core.host import format_bytes
-from moecheck.fuzz.record import read_results
+from moecheck.records.run_folder import read_results
+from moecheck.system.host import format_bytes
 
 
 def main() -> None:

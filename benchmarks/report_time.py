@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from moecheck.fuzz.record import read_description, write_json
+from moecheck.records.run_folder import read_description, write_json
 
 CASES = 100_000
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from moecheck.core.generate import generate
-from moecheck.core.presets import PRESETS
-from moecheck.core.stopwatch import time_layer
+from moecheck.inputs.generate import generate
+from moecheck.inputs.presets import PRESETS
 from moecheck.optimized import MoELayer
 from moecheck.optimized.hopper.compiling import NARROW, WIDE
+from moecheck.system.stopwatch import time_layer
 
 GRID = [f"{name}:1,16,128,512,1024,8192" for name in ("gpt-oss-20b", "gpt-oss-120b", "qwen3-30b-a3b")]
 CANDIDATES = {

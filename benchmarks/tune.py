@@ -17,12 +17,12 @@ from triton.runtime.errors import OutOfResources
 
 from moecheck.core.alignment import AlignProblem
 from moecheck.core.case import Case
-from moecheck.core.generate import generate
-from moecheck.core.presets import PRESETS
-from moecheck.core.stopwatch import time_call
+from moecheck.inputs.generate import generate
+from moecheck.inputs.presets import PRESETS
 from moecheck.optimized import AlignOptions, align_both, stages
 from moecheck.optimized.tiling import Tile
 from moecheck.optimized.triton_experts import TritonExperts
+from moecheck.system.stopwatch import time_call
 
 GRID = ["gpt-oss-20b:1,16,128,256,1024,8192", "qwen3-30b-a3b:1,16,128,512,1024,8192"]
 RANKS = (64,) * 6

@@ -1,1 +1,1 @@
-"""Running cases against a target: drawing them, the process that they run in, and shrinking those that fail."""
+"""Searching for failing cases, shrinking them and grouping them into findings; and the planted faults."""

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from moecheck.core.case import Case
 from moecheck.fuzz.neighbours import Neighbours, Run
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.shrinking import Changes, with_experts
+from moecheck.records.finding import SYMPTOMS
+from moecheck.records.result import Result
 
-SYMPTOMS = ("not finite", "out of bounds")  # seen and not inferred, and possible beside any cause
 ROOMY_TOKENS, ROOMY_EXPERTS, ROOMY_RANK = 24, 4, 8
 _FEWER_TOKENS = 8
 _WIDER = 128  # added to a width, which keeps its tail in every tile up to that size

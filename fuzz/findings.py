@@ -5,14 +5,14 @@ Any other waits to be investigated, which shrinks it and gives it a condition an
 then a new finding, or adds its condition to one that is evidently the same bug.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from moecheck.core.case import Case
-from moecheck.core.conditions import holds
-from moecheck.fuzz.diagnosing import SYMPTOMS, without_cause
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.separating import Condition, kinds_in, met_by
+from moecheck.core.conditions import Condition, holds
+from moecheck.fuzz.diagnosing import without_cause
+from moecheck.fuzz.separating import kinds_in, met_by
 from moecheck.fuzz.wording import in_words
+from moecheck.records.finding import SYMPTOMS, Finding
+from moecheck.records.result import Result
 
 _MOST_WAITING, _MOST_MEMBERS, _MOST_CONDITIONS = 64, 1000, 16
 # One bug can be reached through any size of a family: a block fills with more tokens, or with a larger top-k.
@@ -25,75 +25,49 @@ _FAMILIES = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    result: Result  # of the smallest case found, with the cause that larger ones confirmed
-    original: Case
-    cases: int = 1  # how many failed in this way
-    runs: int = 1  # of the smallest case, of which `failed` did
-    failed: int = 1
-    investigated: bool = False  # not if the campaign was stopped first
-    condition: str = ""  # `conditions` in words, such as "fails only with adapters"
-    members: tuple[str, ...] = ()  # the ids of the first of its cases
-    conditions: tuple[Condition, ...] = ()  # each of its cases meets one; none if they were not looked for
-    seen_as: tuple[str, ...] = ()  # the causes that single cases of it were given
+def _explains(finding: Finding, failure: Result) -> bool:
+    """A crash goes by its line. A wrong output that shows a cause new to this finding may be another bug's."""
+    if failure.kind != finding.result.kind:
+        return False
+    if failure.kind != ("fail", ""):
+        return True
+    if not finding.conditions:
+        return failure.signature == finding.result.signature
+    return finding.covers(failure.case) and failure.signature in ("", finding.result.signature, *finding.seen_as)
 
-    @classmethod
-    def of(cls, failure: Result) -> "Finding":
-        return cls(failure, failure.case, members=(failure.case.id,), seen_as=(failure.signature,))
 
-    @property
-    def flaky(self) -> bool:
-        return self.failed < self.runs
+def _is_same_bug(finding: Finding, other: Finding) -> bool:
+    """Of two that were investigated, or that come from different shards."""
+    if finding.result.kind != other.result.kind:
+        return False
+    if finding.result.kind != ("fail", "") or (finding.cause and other.cause):
+        return finding.cause == other.cause
+    if not finding.conditions or not other.conditions:
+        return finding.result.signature == other.result.signature
+    named, unnamed = (finding, other) if finding.cause else (other, finding)
+    if named.cause and not any(holds(kinds_in(each), unnamed.result.case) for each in named.conditions):
+        return False
+    if finding.covers(other.result.case) or other.covers(finding.result.case):
+        return True
+    return any(_are_akin(mine, theirs) for mine in finding.conditions for theirs in other.conditions)
 
-    @property
-    def cause(self) -> str:
-        return "" if self.result.signature in SYMPTOMS else self.result.signature
 
-    def covers(self, case: Case) -> bool:
-        return any(holds(condition, case) for condition in self.conditions)
-
-    def explains(self, failure: Result) -> bool:
-        """A crash goes by its line. A wrong output that shows a cause new to this finding may be another bug's."""
-        if failure.kind != self.result.kind:
-            return False
-        if failure.kind != ("fail", ""):
-            return True
-        if not self.conditions:
-            return failure.signature == self.result.signature
-        return self.covers(failure.case) and failure.signature in ("", self.result.signature, *self.seen_as)
-
-    def is_same_bug(self, other: "Finding") -> bool:
-        """Of two that were investigated, or that come from different shards."""
-        if self.result.kind != other.result.kind:
-            return False
-        if self.result.kind != ("fail", "") or (self.cause and other.cause):
-            return self.cause == other.cause
-        if not self.conditions or not other.conditions:
-            return self.result.signature == other.result.signature
-        named, unnamed = (self, other) if self.cause else (other, self)
-        if named.cause and not any(holds(kinds_in(each), unnamed.result.case) for each in named.conditions):
-            return False
-        if self.covers(other.result.case) or other.covers(self.result.case):
-            return True
-        return any(_are_akin(mine, theirs) for mine in self.conditions for theirs in other.conditions)
-
-    def joined_by(self, other: "Finding") -> "Finding":
-        """Its conditions grow to hold for the other's cases too."""
-        conditions = self.conditions
-        if conditions:
-            conditions = _fewest((*conditions, *other.conditions))
-            if not any(holds(each, other.original) for each in conditions):
-                conditions = _fewest((*conditions, max((met_by(each, other.original) for each in conditions), key=len)))
-        leader = other if other.investigated and other.cause and not self.cause else self
-        return replace(
-            leader,
-            cases=self.cases + other.cases,
-            members=(*self.members, *other.members)[:_MOST_MEMBERS],
-            conditions=conditions,
-            condition=in_words(conditions),
-            seen_as=tuple(dict.fromkeys((*self.seen_as, *other.seen_as))),
-        )
+def _joined(finding: Finding, other: Finding) -> Finding:
+    """Its conditions grow to hold for the other's cases too."""
+    conditions = finding.conditions
+    if conditions:
+        conditions = _fewest((*conditions, *other.conditions))
+        if not any(holds(each, other.original) for each in conditions):
+            conditions = _fewest((*conditions, max((met_by(each, other.original) for each in conditions), key=len)))
+    leader = other if other.investigated and other.cause and not finding.cause else finding
+    return replace(
+        leader,
+        cases=finding.cases + other.cases,
+        members=(*finding.members, *other.members)[:_MOST_MEMBERS],
+        conditions=conditions,
+        condition=in_words(conditions),
+        seen_as=tuple(dict.fromkeys((*finding.seen_as, *other.seen_as))),
+    )
 
 
 def _are_akin(first: Condition, second: Condition) -> bool:
@@ -160,13 +134,13 @@ class Findings:
         """One that was investigated. It may show that two earlier ones are the same bug."""
         same: list[Finding] = []
         for each in self.found:
-            if each.is_same_bug(new) and len({one.cause for one in (new, each, *same)} - {""}) <= 1:
+            if _is_same_bug(each, new) and len({one.cause for one in (new, each, *same)} - {""}) <= 1:
                 same.append(each)
         # A case that has two bugs at once is no reason to join them, so only a shared cause joins more than one.
         same = [each for each in same if each is same[0] or (new.cause and each.cause in ("", new.cause))]
         joined = (*same, new)[0]
         for each in (*same, new)[1:]:
-            joined = joined.joined_by(each)
+            joined = _joined(joined, each)
         self.found = [each for each in self.found if not any(each is one for one in same)] + [joined]
 
     def settle_unshrunk(self) -> None:
@@ -175,19 +149,19 @@ class Findings:
         for new in waiting:
             fitting = [n for n, each in enumerate(self.found) if _may_hold(each, new.result)]
             if fitting:
-                self.found[fitting[0]] = self.found[fitting[0]].joined_by(new)
+                self.found[fitting[0]] = _joined(self.found[fitting[0]], new)
             else:
                 self.found.append(replace(new, result=without_cause(new.result)))
 
     def _place(self, new: Finding) -> None:
         """Wrong outputs wait each by itself, since only a condition tells which belong together."""
         for n, each in enumerate(self.found):
-            if each.explains(new.result):
-                self.found[n] = each.joined_by(new)
+            if _explains(each, new.result):
+                self.found[n] = _joined(each, new)
                 return
         alike = [n for n, each in enumerate(self.waiting) if each.result.kind == new.result.kind]
         if alike and (new.result.kind != ("fail", "") or len(alike) >= _MOST_WAITING):
-            self.waiting[alike[-1]] = self.waiting[alike[-1]].joined_by(new)
+            self.waiting[alike[-1]] = _joined(self.waiting[alike[-1]], new)
         else:
             self.waiting.append(new)
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from moecheck.core.supports import Supports
 from moecheck.fuzz.diagnosing import diagnosed, grown, with_that_cause, without_cause
-from moecheck.fuzz.findings import Finding, Findings
+from moecheck.fuzz.findings import Findings
 from moecheck.fuzz.neighbours import Neighbours, Run
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.separating import kinds_in, met_by, separating_condition
 from moecheck.fuzz.shrinking import shrink
 from moecheck.fuzz.wording import in_words
+from moecheck.records.finding import Finding
+from moecheck.records.result import Result
 
 _REPEATS, _FLAKY_REPEATS = 8, 24
 # The shares of the time by which shrinking, growing again and repeating must be done. The condition gets the rest.

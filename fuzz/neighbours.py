@@ -6,9 +6,9 @@ from typing import Any
 
 from moecheck.core.case import Case, unused_fields
 from moecheck.core.errors import InputError
+from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
-from moecheck.fuzz.result import Detail, Result
-from moecheck.fuzz.search.space import Space
+from moecheck.records.result import Detail, Result
 
 Run = Callable[[Case, Detail], Result]
 
@@ -18,7 +18,7 @@ class Neighbours:
 
     def __init__(self, failure: Result, run: Run, supports: Supports, deadline: float, tries: int = 1) -> None:
         self.deadline = deadline
-        self._kind, self._run, self._space, self._tries = failure.kind, run, Space(supports), tries
+        self._kind, self._run, self._resizer, self._tries = failure.kind, run, Resizer(supports), tries
         self._results = {failure.case: failure}
 
     @property
@@ -38,10 +38,10 @@ class Neighbours:
         """With its sizes raised as those changes need. None if that is no other case that the target takes."""
         unused = unused_fields(case.stage)
         try:
-            other = self._space.aligned(case, {name: value for name, value in changes.items() if name not in unused})
+            other = self._resizer.aligned(case, {name: value for name, value in changes.items() if name not in unused})
         except InputError:
             return None
-        return None if other == case or self._space.supports.refusal(other) else other
+        return None if other == case or self._resizer.supports.refusal(other) else other
 
     def fails(self, case: Case, changes: dict[str, Any]) -> bool:
         """In the same way."""

@@ -9,13 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from moecheck.core.case import CHOICES, OPT_INS, Case, Split
-from moecheck.core.conditions import fact, holds
+from moecheck.core.conditions import Condition, fact, holds
 from moecheck.fuzz.diagnosing import ROOMY_EXPERTS, ROOMY_RANK, ROOMY_TOKENS
 from moecheck.fuzz.neighbours import Neighbours
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.shrinking import Changes, with_experts, with_slots
-
-Condition = dict[str, Any]
+from moecheck.records.result import Result
 
 _AMPLE = {"tokens": ROOMY_TOKENS, "experts": ROOMY_EXPERTS, "top_k": 2, "slots": 0, "rank": ROOMY_RANK}
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)

@@ -9,7 +9,7 @@ from typing import Any
 from moecheck.core.case import OPT_INS, Case, unused_fields
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
-from moecheck.fuzz.result import Result
+from moecheck.records.result import Result
 
 _PLAIN = Case(1, 32, 32, 1, 1)
 _OF_THE_LAYER = ("bias", "weight_format", "activation", "dtype")

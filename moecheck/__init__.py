@@ -13,17 +13,17 @@ _HOMES = {
     "core.alignment": ["AlignProblem", "Alignment"],
     "core.case": ["AdapterFile", "Case", "Source", "Split"],
     "core.errors": ["InputError", "Unsupported"],
-    "core.loading": ["load_target"],
+    "harness.loading": ["load_target"],
     "core.precision": ["Precision"],
-    "core.presets": ["PRESETS"],
+    "inputs.presets": ["PRESETS"],
     "core.problem": ["Problem", "Projection", "SharedExpert"],
     "core.router": ["Router"],
     "core.stages": ["ActivateProblem", "CombineProblem", "LoraProblem", "ProjectProblem", "RouteProblem", "Stage"],
     "core.supports": ["Supports"],
     "core.target": ["Target"],
-    "core.vllm_layout": ["from_vllm"],
-    "files.building": ["build"],
-    "fuzz.asserting": ["assert_passes"],
+    "inputs.vllm_layout": ["from_vllm"],
+    "inputs.building": ["build"],
+    "harness.asserting": ["assert_passes"],
     "oracle": ["Verdict", "assert_correct", "expect", "judge", "judge_alignment", "judge_routing"],
     "oracle.stages": ["judge_activation", "judge_combination", "judge_lora", "judge_projection"],
     "plugin.suites": ["suite"],
@@ -32,7 +32,7 @@ _HOMES = {
     "targets.vllm.experts": ["vllm_target"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBPACKAGES = ("core", "files", "fuzz", "interpreter", "optimized", "oracle", "reference")
+_SUBPACKAGES = ("core", "fuzz", "inputs", "interpreter", "optimized", "oracle", "reference")
 
 __all__ = list(_HOME_OF)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moecheck import reference
-from moecheck.core.scales import MAP_STEPS, Z_BINS, Z_RANGE
+from moecheck.core.error_scales import MAP_STEPS, Z_BINS, Z_RANGE
 from moecheck.oracle.accuracy import figure
 from moecheck.oracle.pieces import Subject
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from moecheck import interpreter
-from moecheck.core.device import describe_device, pick_device
-from moecheck.core.host import format_bytes, parse_bytes
-from moecheck.core.memory import MemoryBudget
 from moecheck.plugin import hooks
+from moecheck.system.device import describe_device, pick_device
+from moecheck.system.host import format_bytes, parse_bytes
+from moecheck.system.memory import MemoryBudget
 from tests import commands
 
 settings.register_profile(

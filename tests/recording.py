@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from moecheck import Case, Report
-from moecheck.core.loading import as_target
 from moecheck.fuzz.faults.model import Model
-from moecheck.fuzz.record import Record
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.tally import Tally
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.loading import as_target
+from moecheck.harness.run_case import run_case
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record
+from moecheck.records.tally import Tally
 from tests.commands import ROOT
 
 SCHEMA = json.loads((ROOT / "moecheck/reports/schema.json").read_text())

@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 from moecheck import Supports
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.running import Campaign
 from moecheck.fuzz.campaign.settings import Limits, Settings
-from moecheck.fuzz.record import Record
-from moecheck.fuzz.result import Result
+from moecheck.records.ledger import Ledger
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record
 
 
 def passes(case):

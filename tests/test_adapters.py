@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moecheck import Activation, AdapterFile, Case, InputError, Problem, Projection, reference
-from moecheck.core.generate import inputs
 from moecheck.core.pins import Pins
-from moecheck.files.adapters import StoredAdapter, with_stored_adapters
-from moecheck.files.checkpoint import Checkpoint
-from moecheck.files.experts import StoredExperts
 from moecheck.fuzz.faults import FAULTS
 from moecheck.fuzz.faults.catalog import as_target
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.run_case import run_case
+from moecheck.inputs.adapters import StoredAdapter, with_stored_adapters
+from moecheck.inputs.checkpoint import Checkpoint
+from moecheck.inputs.experts import StoredExperts
+from moecheck.inputs.generate import inputs
 from moecheck.runs.planning import plan
 from tests.families import E, H, I, moe_block, small_model
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moecheck import AlignProblem, Case, InputError, Unsupported, judge_alignment, optimized, reference
-from moecheck.core.generate import inputs
+from moecheck.inputs.generate import inputs
 from moecheck.optimized import AlignOptions
 
 KERNELS = ["triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("shared", "global"))]

@@ -11,13 +11,13 @@ import pytest
 from moecheck import Case, InputError
 from moecheck.core.pins import Pins
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.merging import merge
 from moecheck.fuzz.campaign.settings import Limits
-from moecheck.fuzz.record import Record, read_findings, read_results
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search import steering
 from moecheck.fuzz.search.features import Coverage
+from moecheck.records.ledger import Ledger
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record, read_findings, read_results
 from tests.scripted import campaign, fails_if, passes
 
 GELU = fails_if(gelu=lambda case: case.activation == "gelu")
@@ -147,7 +147,7 @@ def test_steering_goes_to_a_required_kernel_and_to_new_pairs(tmp_path):
 def test_running_out_of_memory_is_no_pass_and_no_bug_and_lowers_trust(tmp_path):
     run = campaign(tmp_path, lambda case: Result(case, "oom") if case.bias else passes(case))
     assert (run.account.exit_status, run.account.findings.found) == (2, [])
-    assert run.agenda.margin > 1
+    assert run.scheduler.margin > 1
 
 
 def test_passes_on_empty_cases_alone_are_no_pass(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moecheck import PRESETS, Case, InputError, Source
-from moecheck.core.presets import find_preset
+from moecheck.inputs.presets import find_preset
 from moecheck.runs.standard import STANDARD_CASES
 
 SMALL = Case(4, 32, 32, 4, 2, ranks=(4, 8))

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from moecheck import InputError, build, optimized, reference
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.run_case import run_case
 from moecheck.runs.planning import Pins, plan
 from tests.families import FAMILIES, E, H, I, moe_block, small_model
 

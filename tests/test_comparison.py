@@ -14,9 +14,9 @@ import yaml
 from moecheck import Case, Supports, reference
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.faults import FAULTS
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.timing import timed
-from moecheck.fuzz.trial import examine, run_case
+from moecheck.harness.run_case import prepare_check, run_case
+from moecheck.harness.timing import timed
+from moecheck.records.result import Result
 from moecheck.runs.revisions import _other_copies
 from tests.commands import EXAMPLE, ROOT
 from tests.recording import Kernel, Reordered, RoundsOnceMore, judged, record, report, some_cases
@@ -63,7 +63,7 @@ def test_other_revisions_with_the_same_code_are_not_compared(before, compared):
 
 def test_a_reordered_sum_is_no_regression_in_20_seeds(compared):
     for seed in range(20):
-        examinations, runs = [examine(case, "cpu") for case in some_cases(seed)[seed % 2 :: 2]], []
+        examinations, runs = [prepare_check(case, "cpu") for case in some_cases(seed)[seed % 2 :: 2]], []
         for kernel in (Kernel, Reordered):
             verdicts = [(each.case, each.run(FunctionTarget(lambda p, k=kernel: k(p)(p)))) for each in examinations]
             runs.append([Result(case, v.status, accuracy=v.accuracy, digest=v.digest) for case, v in verdicts])

@@ -8,13 +8,13 @@ import torch
 
 from moecheck import Case, RouteProblem, Supports, reference
 from moecheck.core.case import ALL_ACTIVATIONS, VALUES, WEIGHT_FORMATS
-from moecheck.core.loading import as_target
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import numbered_case
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.loading import as_target
+from moecheck.harness.run_case import run_case
+from moecheck.records.result import Result
 from moecheck.runs.declared import declared_cases, declared_features, unjudged
 from tests import ordinary_targets
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 
 from moecheck import PRESETS, optimized, suite
-from moecheck.core.host import format_bytes
-from moecheck.fuzz.sizes import peak_bytes
 from moecheck.fuzz.strategies import cases
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.memory_estimate import peak_bytes
+from moecheck.harness.run_case import run_case
+from moecheck.system.host import format_bytes
 
 FULL_SIZE = [
     pytest.param(PRESETS[name].case(tokens, ranks=ranks), marks=pytest.mark.gpu, id=f"{name}-{tokens}")

@@ -8,17 +8,17 @@ import torch
 import triton
 
 from moecheck import Case, InputError, Precision, assert_correct, assert_passes, build, judge
-from moecheck.core.loading import as_target
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.merging import merge
 from moecheck.fuzz.campaign.settings import Limits
-from moecheck.fuzz.record import Record
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.tally import Tally
-from moecheck.fuzz.trial import is_refused, run_case
-from moecheck.fuzz.undeclared import UndeclaredLimits
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.loading import as_target
+from moecheck.harness.run_case import is_refused, run_case
+from moecheck.harness.undeclared import UndeclaredLimits
+from moecheck.harness.worker import Worker
+from moecheck.records.ledger import Ledger
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record
+from moecheck.records.tally import Tally
 from tests import bad_targets, ordinary_targets
 from tests.commands import ORDINARY, results
 from tests.scripted import campaign, fails_if
@@ -107,7 +107,7 @@ def test_what_the_interpreter_cannot_run_is_a_skip_that_is_not_excused():
 def test_a_crash_shows_the_targets_own_frames():
     reason = result_of(ordinary_targets.crashes_in_its_kernel).reason
     assert reason.index("in crashes_in_its_kernel") < reason.index("in odd_kernel")
-    assert "fuzz/" not in reason
+    assert "harness/" not in reason
 
 
 def test_every_autotune_config_is_judged_and_a_bad_one_is_named(device):

@@ -9,7 +9,7 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from moecheck import Case, InputError, Unsupported, load_target
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.run_case import run_case
 from moecheck.targets.stand_ins import SourceTree
 from tests.commands import ROOT
 

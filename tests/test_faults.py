@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from moecheck import Case, Precision, build, judge
-from moecheck.core.generate import later_call
 from moecheck.core.target import PreparedTarget
 from moecheck.fuzz.faults import FAULTS, measuring
 from moecheck.fuzz.faults.full_model import FullStepwise
@@ -14,7 +13,8 @@ from moecheck.fuzz.faults.in_triton import TritonLayer
 from moecheck.fuzz.faults.model import Model
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.run_case import run_case
+from moecheck.inputs.generate import later_call
 from moecheck.runs.planning import small_check_cases
 from moecheck.runs.standard import STANDARD_CASES
 

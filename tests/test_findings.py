@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from moecheck import Case, Supports, build, reference
-from moecheck.core.loading import as_target
 from moecheck.fuzz.faults import FAULTS
 from moecheck.fuzz.investigating import findings_among
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.trial import run_case
 from moecheck.fuzz.wording import in_words
+from moecheck.harness.loading import as_target
+from moecheck.harness.run_case import run_case
+from moecheck.records.result import Result
 from tests import ordinary_targets
 from tests.scripted import campaign, passes
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from moecheck import Case, InputError, Projection, Unsupported, build, judge, optimized
-from moecheck.core.graphs import capture, waits_for_device
-from moecheck.fuzz.sizes import peak_bytes
+from moecheck.harness.memory_estimate import peak_bytes
 from moecheck.optimized import AlignOptions, MoELayer
+from moecheck.system.graphs import capture, waits_for_device
 
 CASE = Case(37, 160, 96, 5, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(16, 5, 9))
 PRECISION = optimized.TARGET.precision

@@ -3,7 +3,7 @@
 import pytest
 
 from moecheck import InputError
-from moecheck.fuzz.campaign.ledger import Ledger
+from moecheck.records.ledger import Ledger
 
 REFUSED = {
     "dotted key": ("a." * 60_000 + "a = 1", "line 1 .* dotted parts"),

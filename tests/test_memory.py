@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from moecheck import PRESETS, InputError, optimized
-from moecheck.core.host import free_host_bytes, parse_bytes
-from moecheck.core.memory import MemoryBudget, TooLarge
-from moecheck.fuzz.tally import reason_in_general
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.run_case import run_case
+from moecheck.records.tally import reason_in_general
+from moecheck.system.host import free_host_bytes, parse_bytes
+from moecheck.system.memory import MemoryBudget, TooLarge
 
 
 @pytest.fixture

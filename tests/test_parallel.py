@@ -7,9 +7,9 @@ import torch
 
 from moecheck import Case, Precision, Split, Supports, build, expect, optimized, reference
 from moecheck.core.target import FunctionTarget
-from moecheck.fuzz.parallel.parts import owed_by
-from moecheck.fuzz.parallel.processes import RankProcesses
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.parallel.parts import owed_by
+from moecheck.harness.parallel.processes import RankProcesses
+from moecheck.harness.run_case import run_case
 from moecheck.oracle.ranks import Ranks, expect_sum
 
 CASE = Case(7, 64, 64, 5, 2, bias=True, ranks=(8, 3), shared_intermediate=64, negative_ids=True)

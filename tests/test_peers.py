@@ -11,13 +11,13 @@ import torch
 
 from moecheck import Case, InputError, Split, Supports, build, judge, load_target, reference
 from moecheck.core.layouts import padded, unpadded
-from moecheck.core.loading import registered_targets
 from moecheck.core.pins import Pins
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import survey
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.loading import registered_targets
+from moecheck.harness.run_case import run_case
 from moecheck.optimized.ogs import library as ogs_library
+from moecheck.records.ledger import Ledger
 from moecheck.runs.planning import plan
 from moecheck.targets.vllm import library, source_tree
 from tests.commands import ROOT

@@ -11,13 +11,13 @@ import sys
 import pytest
 
 from moecheck.fuzz.campaign.resuming import fingerprint, obstacle
-from moecheck.fuzz.code_hashes import code_hash
+from moecheck.records.code_hashes import code_hash
 from tests.commands import ROOT
 
 # The audit hook cannot be removed, so it gets a process of its own.
 LOADING = """
 import ctypes, json, sys, torch
-from moecheck.fuzz.provenance import LoadedCode
+from moecheck.harness.provenance import LoadedCode
 announced = {}
 code = LoadedCode("target.py:layer", announced.update)
 code.hashes()

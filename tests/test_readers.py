@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from moecheck import Case, InputError, Precision, Split, build, reference
 from moecheck.cli.options import duration
-from moecheck.fuzz.campaign.ledger import Ledger
-from moecheck.fuzz.findings import Finding
-from moecheck.fuzz.record import regression_test
-from moecheck.fuzz.result import Result
+from moecheck.records.finding import Finding
+from moecheck.records.ledger import Ledger
+from moecheck.records.result import Result
+from moecheck.records.run_folder import regression_test
 from moecheck.runs import exchange
 
 CASE = Case(4, 32, 32, 4, 2, ranks=(4,))

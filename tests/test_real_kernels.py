@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from moecheck import Case, Precision, build, expect, judge
-from moecheck.core.generate import later_call
 from moecheck.core.precision import USUAL_PLACES
 from moecheck.fuzz.faults.correct import SerialSplitK, TanhSigmoid
+from moecheck.inputs.generate import later_call
 from moecheck.oracle import panel
 from moecheck.runs import real_kernels
 from moecheck.targets import stock

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 import moecheck
 from moecheck import Case, Report, build, reference
 from moecheck.cli import _app
-from moecheck.core.loading import registered_targets
 from moecheck.core.tensors import named_tensors
-from moecheck.fuzz.stages import STAGES
+from moecheck.harness.loading import registered_targets
+from moecheck.harness.stage_check import STAGES
 from tests.commands import results
 
 RELEASE = Path(__file__).parent / "release"

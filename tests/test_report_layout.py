@@ -8,9 +8,9 @@ import pytest
 
 from moecheck import Case, InputError
 from moecheck.core.precision import Precision
-from moecheck.fuzz.findings import Finding
-from moecheck.fuzz.record import Record
-from moecheck.fuzz.result import Result
+from moecheck.records.finding import Finding
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record
 from tests.recording import NASTY, SMALL, record, report
 
 CASES = [Case(16, 64, 64, 4, 2, seed=seed) for seed in range(10)]

@@ -14,9 +14,9 @@ from markdown_it import MarkdownIt
 import moecheck
 from moecheck import Case, InputError, Report, build, expect, reference
 from moecheck.fuzz.faults import CORRECT
-from moecheck.fuzz.findings import Finding
-from moecheck.fuzz.record import Record
-from moecheck.fuzz.result import Result
+from moecheck.records.finding import Finding
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record
 from moecheck.reports.markdown import GITHUB_LIMIT
 from tests.recording import NASTY, SMALL, Kernel, judged, nasty_run, record, report, some_cases
 

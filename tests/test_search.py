@@ -13,8 +13,8 @@ from moecheck.fuzz.search.features import features
 from moecheck.fuzz.search.space import SCALES, Space
 from moecheck.fuzz.search.steering import numbered_case, survey
 from moecheck.fuzz.search.thresholds import dispatch_tokens
-from moecheck.fuzz.sizes import peak_bytes
 from moecheck.fuzz.strategies import cases
+from moecheck.harness.memory_estimate import peak_bytes
 from moecheck.optimized.hopper.compiling import WIDE, choose_shape
 from moecheck.optimized.hopper.planning import CLUSTER_PAIRS
 from moecheck.optimized.tiling import gpu_tiling

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from moecheck import Case, InputError, Precision, Stage, Supports, Verdict, build, load_target, reference
 from moecheck.core.case import STAGE_FIELDS
-from moecheck.core.loading import as_target
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.shrinking import shrink
-from moecheck.fuzz.stages import STAGES
 from moecheck.fuzz.strategies import cases
-from moecheck.fuzz.trial import run_case
+from moecheck.harness.loading import as_target
+from moecheck.harness.run_case import run_case
+from moecheck.harness.stage_check import STAGES
 from moecheck.runs.planning import plan
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from moecheck import Case
 from moecheck.core.case import Split
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.worker import Worker
 from tests.commands import BAD, ROOT, results, start
 
 QUICK = ("--no-steer", "--workers", 1, "--hidden", 32, "--intermediate", 32, "--experts", 4, "--out", "run")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.settings import Limits
 from moecheck.fuzz.findings import Findings
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.features import Coverage
-from moecheck.fuzz.tally import Tally
+from moecheck.records.ledger import Ledger
+from moecheck.records.result import Result
+from moecheck.records.tally import Tally
 
 
 class Account:

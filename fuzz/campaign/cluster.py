@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError, import_extra
-from moecheck.fuzz.result import Detail, Result
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.worker import Worker
+from moecheck.records.result import Detail, Result
 
 LOCAL = "local"
 _ATTEMPTS = 3

@@ -10,9 +10,9 @@ from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.record import Record, read_description, read_findings, read_profile, read_results
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import survey
+from moecheck.records.run_folder import Record, read_description, read_findings, read_profile, read_results
 
 
 def merge(folders: Sequence[Path], record: Record, account: Account) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.core.case import Case
-from moecheck.fuzz.code_hashes import has_changed, target_hashes
-from moecheck.fuzz.record import read_case
+from moecheck.records.code_hashes import has_changed, target_hashes
+from moecheck.records.run_folder import read_case
 
 
 def obstacle(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -15,14 +15,14 @@ from typing import Any, Protocol, Self
 from moecheck.core.case import Case, parse_json
 from moecheck.core.errors import InputError
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.campaign.agenda import Agenda
 from moecheck.fuzz.campaign.resuming import fingerprint, obstacle, saved_cases
+from moecheck.fuzz.campaign.scheduler import Scheduler
 from moecheck.fuzz.campaign.settings import Settings
-from moecheck.fuzz.findings import Finding
 from moecheck.fuzz.investigating import investigate
 from moecheck.fuzz.neighbours import Run
-from moecheck.fuzz.record import Record, read_description, read_findings, read_results, write_json
-from moecheck.fuzz.result import Detail, Result
+from moecheck.records.finding import Finding
+from moecheck.records.result import Detail, Result
+from moecheck.records.run_folder import Record, read_description, read_findings, read_results, write_json
 
 
 class Runner(Protocol):
@@ -57,7 +57,7 @@ class Campaign:
     ) -> None:
         self.settings, self.account, self.record, self._workers = settings, account, record, workers
         self._resume, self._notify = resume, notify
-        self.agenda: Agenda | None = None
+        self.scheduler: Scheduler | None = None
         self.facts: dict[str, Any] = {}
         self.interrupted = False
         self.error: BaseException | None = None  # what stopped it early, such as a full disk
@@ -85,8 +85,8 @@ class Campaign:
             self._stop()
             for thread in threads:
                 thread.join(10)
-        if self.agenda is not None:
-            self._finish(self.agenda)
+        if self.scheduler is not None:
+            self._finish(self.scheduler)
 
     def _stop(self) -> None:
         self._stopping.set()
@@ -99,7 +99,7 @@ class Campaign:
                 with self._lock:
                     if self._stopping.is_set():
                         return
-                    if self.agenda is None:
+                    if self.scheduler is None:
                         self._begin(worker.info)
                 while self._step(number, worker):
                     pass
@@ -124,35 +124,36 @@ class Campaign:
             raise InputError(f"seed in {folder / 'run.json'} must be an integer")
         facts |= {"seed": old["seed"], "started": old.get("started"), "code": old["code"] | facts["code"]}
         facts["settings"]["seed"], facts["max_cases"] = old["seed"], self.account.limits.max_cases
-        agenda = Agenda(settings, old["seed"], info, len(self._workers), self.account)
+        scheduler = Scheduler(settings, old["seed"], info, len(self._workers), self.account)
 
         done: set[Case] = set()
         if "settings" in old:
-            done = self._take_up(agenda)
+            done = self._take_up(scheduler)
             self._notify(f"resuming {folder} after {self.account.tally.total} cases")
         else:
             self.record.start_afresh()
             if self.record.moved_to:
                 self._notify(f"the run in {folder} is now in {self.record.moved_to}" + f": {why_not}" * bool(why_not))
         examples = (entry.case for entry in self.account.ledger.entries if entry.case)
-        agenda.first += [(case, None) for case in dict.fromkeys((*saved_cases(folder), *examples)) if case not in done]
-        self.facts, self.agenda = facts, agenda
+        first = dict.fromkeys((*saved_cases(folder), *examples))
+        scheduler.first += [(case, None) for case in first if case not in done]
+        self.facts, self.scheduler = facts, scheduler
         self.record.describe(facts)
         # A campaign that is shorter than the workers' start still gets to run some cases.
         self._deadline = max(self._deadline, time.monotonic() + min(2, self.account.limits.max_time or 0))
 
-    def _take_up(self, agenda: Agenda) -> set[Case]:
+    def _take_up(self, scheduler: Scheduler) -> set[Case]:
         """Read the run so far. Returns the saved cases that it has already run."""
         folder, findings, done = self.record.folder, self.account.findings, set()
         self.record.mend()
         saved = list(read_findings(folder))
         findings.found = [each for each in saved if each.investigated]
         for result in read_results(folder):
-            agenda.observe(self.account.add(result))
+            scheduler.observe(self.account.add(result))
             if result.index is None:
                 done.add(result.case)
             else:
-                agenda.numbers.mark_done(result.index)
+                scheduler.numbers.mark_done(result.index)
         findings.found = [each for each in findings.found if each.cases]  # the ledger may since have learned of some
         self._saved = {
             self.record.failure_path(each) for each in (*findings.found, *(e for e in saved if not e.investigated))
@@ -162,15 +163,15 @@ class Campaign:
             with contextlib.suppress(InputError, KeyError, TypeError):  # a power cut can leave it empty
                 running = parse_json(path.read_bytes(), str(path))
                 case, index = Case.from_dict(running["case"]), running["index"]
-                if index is not None and not agenda.numbers.is_done(index):
-                    agenda.numbers.mark_done(index)
-                    agenda.first.append((case, index))
+                if index is not None and not scheduler.numbers.is_done(index):
+                    scheduler.numbers.mark_done(index)
+                    scheduler.first.append((case, index))
         return done
 
     def _step(self, number: int, worker: Runner) -> bool:
         """Investigate a failure, or run one case. False when there is no more to do."""
-        agenda, findings, limits = self.agenda, self.account.findings, self.account.limits
-        assert agenda is not None
+        scheduler, findings, limits = self.scheduler, self.account.findings, self.account.limits
+        assert scheduler is not None
         with self._lock:
             enough = limits.max_findings and len(findings.found) + bool(findings.waiting) >= limits.max_findings
             if enough:
@@ -180,12 +181,12 @@ class Campaign:
             has_time = seconds > limits.shrink_time / 8 or not limits.shrink_time
             suspect = findings.waiting[0] if findings.waiting and has_time and not self._investigating else None
             self._investigating |= suspect is not None
-            job = None if suspect or time.monotonic() >= self._deadline else agenda.next()
+            job = None if suspect or time.monotonic() >= self._deadline else scheduler.next()
 
         def run(case: Case, detail: Detail, index: int | None = None) -> Result:
             note = self.record.folder / "running" / f"{number}.json"
             write_json(note, {"target": self.settings.target, "index": index, "case": case.to_dict()})
-            result = worker.run(case, agenda.limit, agenda.margin, detail)
+            result = worker.run(case, scheduler.limit, scheduler.margin, detail)
             if self._stopping.is_set():
                 raise _Stopped
             return replace(result, index=index)
@@ -198,21 +199,21 @@ class Campaign:
         return bool(suspect or job)
 
     def _keep(self, result: Result, code: dict[str, str]) -> None:
-        assert self.agenda is not None
+        assert self.scheduler is not None
         with self._lock:
             result = self.account.add(result)
             if not code.keys() <= self.facts["code"].keys():
                 self.facts["code"] = code | self.facts["code"]
                 self.record.describe(self.facts)
             self.record.append(result)
-            self.agenda.observe(result)
+            self.scheduler.observe(result)
 
     def _investigate(self, suspect: Finding, run: Run, seconds: float) -> None:
-        assert self.agenda is not None
+        assert self.scheduler is not None
         failure = suspect.result
         if not any(each.covers(failure.case) for each in self.account.findings.found):
             self._notify(f"{failure.status} at {time.monotonic() - self._began:.1f} s, shrinking: {failure.case}")
-        finding = investigate(suspect, run, seconds, self.agenda.supports)
+        finding = investigate(suspect, run, seconds, self.scheduler.supports)
         with self._lock:
             self.account.findings.settle(finding)
             self._investigating = False
@@ -224,14 +225,14 @@ class Campaign:
             absorbed.unlink(missing_ok=True)
         self._saved = paths
 
-    def _finish(self, agenda: Agenda) -> None:
+    def _finish(self, scheduler: Scheduler) -> None:
         self.account.findings.settle_unshrunk()
         finished = self.error is None and not self.interrupted
         if not finished:
             self.account.gaps.append("The campaign was stopped early. The same --out resumes it.")
         try:
             self._save_findings()
-            agenda.survey()
+            scheduler.survey()
             ending = {"seconds": round(self.seconds, 1), "finished": finished}
             self.record.describe(self.facts | self.account.to_dict() | ending)
         except OSError as error:

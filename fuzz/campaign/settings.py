@@ -5,9 +5,9 @@ from typing import Any
 
 from moecheck.core.case import MAX_WORLD
 from moecheck.core.errors import InputError
-from moecheck.core.host import parse_bytes
 from moecheck.core.pins import Pins
 from moecheck.fuzz.search.steering import SIZES
+from moecheck.system.host import parse_bytes
 
 UNSTEERED_MEMORY = "4GiB"  # what is free differs from machine to machine, and the cases must not
 

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from moecheck import interpreter, reference
 from moecheck.core.case import Case
-from moecheck.core.generate import generate
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault
 from moecheck.fuzz.faults.in_triton import TritonLayer
 from moecheck.fuzz.faults.rules import RULES
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY, random_case
-from moecheck.fuzz.hostile import PoisonedAllocations
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.trial import AnyExamination, examine, try_case
+from moecheck.harness.guards import PoisonedAllocations
+from moecheck.harness.run_case import Check, prepare_check, try_case
+from moecheck.inputs.generate import generate
 from moecheck.oracle import expect
+from moecheck.records.result import Result
 
 ORACLE = "moecheck"  # with the default contract
 DECLARED = "with contract"  # with the contract that the kernel would declare
@@ -67,12 +67,12 @@ def runs_on(fault: Fault, device: str) -> bool:
 
 def on_cases(name: str, cases: tuple[Case, ...], device: str) -> list[Result]:
     """What `moecheck check` would say of that fault, case by case."""
-    return [try_case(case, FAULTS[name].target, lambda of: _examination(of, device)) for case in cases]
+    return [try_case(case, FAULTS[name].target, lambda of: _check(of, device)) for case in cases]
 
 
 @functools.lru_cache(maxsize=256)
-def _examination(case: Case, device: str) -> AnyExamination:
-    return examine(case, device)
+def _check(case: Case, device: str) -> Check:
+    return prepare_check(case, device)
 
 
 def on_random_case(seed: int, names: tuple[str, ...], device: str) -> list[Sighting]:

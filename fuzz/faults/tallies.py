@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from moecheck.fuzz.faults import Fault
 from moecheck.fuzz.faults.measuring import BASELINES, DECLARED, ORACLE, Judge, Sighting
 from moecheck.fuzz.faults.rules import RULES
-from moecheck.fuzz.result import Result
+from moecheck.records.result import Result
 
 
 @dataclass(frozen=True)

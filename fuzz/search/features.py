@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from moecheck.core.case import OPT_INS, Case, Split
-from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
+from moecheck.core.chunks import CHUNK_TOKENS
 
 Feature = tuple[str, str]
 Pair = tuple[Feature, Feature]

@@ -1,10 +1,8 @@
 """The cases that a target can be given, as a series of choices. Any source of choices gives a valid case."""
 
-import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moecheck.core.case import (
@@ -17,16 +15,15 @@ from moecheck.core.case import (
     VALUES,
     Case,
     Split,
-    size_step,
     unused_fields,
 )
+from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.errors import InputError
-from moecheck.core.host import format_bytes
-from moecheck.core.pins import Pins
-from moecheck.core.presets import PRESETS
-from moecheck.core.supports import Supports
-from moecheck.fuzz.search.thresholds import CHUNK_TOKENS, dispatch_tokens
-from moecheck.fuzz.sizes import peak_bytes
+from moecheck.core.resizing import Resizer
+from moecheck.fuzz.search.thresholds import dispatch_tokens
+from moecheck.harness.memory_estimate import peak_bytes
+from moecheck.inputs.presets import PRESETS
+from moecheck.system.host import format_bytes
 
 # Given a name and options, with the plainest first and the likelier repeated, it returns one of them.
 Pick = Callable[[str, Sequence[Any]], Any]
@@ -53,8 +50,6 @@ _TOP_K = (1, 2, 2, 3, 4, 5, 6, 7, 8, 10, 16)
 _SLOTS = (0, 0, 1, 1, 2, 2, 3, 4, 6, 8, 31, 32)
 _RANKS = (8, 1, 2, 3, 4, 15, 16, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256)
 _BLOCK_SIZES = (16, 16, 32, 64, 128, 8, 1, 48, 256)
-# What may be changed beside, where a target excludes a case as it is.
-_REPAIRS: tuple[dict[str, Any], ...] = ({"fp8_activations": True}, {"shared_a": True}, {"ranks": (1,)}, {"top_k": 1})
 _RARELY = (False, False, False, False, True)
 _SEEDS = range(2**16)
 # exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
@@ -62,11 +57,9 @@ LOGIT_SHIFTS = (100, -110)
 
 
 @dataclass(frozen=True)
-class Space:
+class Space(Resizer):
     """A case drawn from here is one that `supports` takes, has the `pins`, and is estimated to fit `memory`."""
 
-    supports: Supports = field(default_factory=Supports)
-    pins: Pins = field(default_factory=Pins)
     memory: int = 2**30
     device_types: tuple[str, ...] = ("cpu", "cuda")  # on each of which it must fit
     processes: int = 0  # splits of this many ranks may run under torch.distributed
@@ -99,33 +92,6 @@ class Space:
 
     def bytes_for(self, case: Case) -> int:
         return max(peak_bytes(case, device_type) for device_type in self.device_types)
-
-    def aligned(self, case: Case, changes: dict[str, Any]) -> Case:
-        """`case` with those changes, and its free sizes raised to the multiples that they then need."""
-        now = vars(case) | changes
-        split = now["split"] or Split()
-        tp, supports = max(now["tp_size"], split.tp), self.supports
-        inner = math.lcm(size_step(now["weight_format"], tp), tp * supports.intermediate_multiple)
-        sharded = split.tp if split.sharded_adapters else 1
-        outer = math.lcm(size_step(now["weight_format"], 1), supports.hidden_multiple, sharded)
-        for name, step in (("hidden", outer), ("intermediate", inner), ("shared_intermediate", inner)):
-            if name not in self.pins.fields and name not in unused_fields(now["stage"]):
-                now[name] += -now[name] % step
-        if split.sharded_adapters and self.pins.rank is None:
-            now["ranks"] = tuple(rank + -rank % sharded * (rank == max(now["ranks"])) for rank in now["ranks"])
-        return Case(**now)
-
-    def suited(self, case: Case, changes: dict[str, Any]) -> Case:
-        """The same, and if the target excludes that, with one more change that gets round it. It may still refuse."""
-        case = self.aligned(case, changes)
-        if not self.supports.excludes or not self.supports.refusal(case):
-            return case
-        for repair in _REPAIRS:
-            with contextlib.suppress(InputError):
-                mended = case if "ranks" in repair and case.ranks else replace(case, **repair)
-                if not self.supports.refusal(mended) and self.pins.hold_for(mended):
-                    return mended
-        return case
 
     @functools.cached_property
     def smallest(self) -> Case:

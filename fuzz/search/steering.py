@@ -9,9 +9,9 @@ from typing import Any
 
 from moecheck.core.case import OPT_INS, Case
 from moecheck.core.errors import InputError
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.features import Coverage
 from moecheck.fuzz.search.space import Space
+from moecheck.records.result import Result
 
 Choices = dict[str, Any]
 

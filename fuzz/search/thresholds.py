@@ -2,8 +2,6 @@
 
 from moecheck.core.case import Case
 
-# Engines cut a batch into chunks of these many tokens, to bound their workspace.
-CHUNK_TOKENS = (16_384, 32_768, 65_536)
 _PAIRS = 1024  # one thread block sorts this many, at a pair a thread
 _LOADS = (13, 16, 26, 144, 160)  # mean pairs an expert past which a larger tile, or a second one, is taken
 

@@ -14,13 +14,13 @@ from moecheck.cli.display import say
 from moecheck.cli.options import Device
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
-from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
-from moecheck.core.presets import PRESETS, require_preset
-from moecheck.fuzz.record import write_json
+from moecheck.inputs.presets import PRESETS, require_preset
+from moecheck.records.run_folder import write_json
 from moecheck.runs.planning import plan
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, summary
+from moecheck.system.host import format_bytes
 
 _GRID_MODELS = ("gpt-oss-20b", "gpt-oss-120b", "qwen3-30b-a3b")
 _GRID_ADAPTERS = ((0, None, False), *((6, rank, single) for single in (True, False) for rank in (16, 64)))
@@ -62,8 +62,8 @@ def bench(
 
     import torch
 
-    from moecheck.core.device import describe_device, pick_device
     from moecheck.runs.align_benchmark import measure_alignments
+    from moecheck.system.device import describe_device, pick_device
 
     gpu = pick_device(device)
     if gpu.type != "cuda":
@@ -106,7 +106,7 @@ def _layers(
 ) -> Iterator[tuple[str, Cell]]:
     import torch
 
-    from moecheck.core.loading import load_target
+    from moecheck.harness.loading import load_target
     from moecheck.runs.benchmark import measure
     from moecheck.runs.timing import Ceilings
 
@@ -141,7 +141,7 @@ def _show(cell: Cell, show_skips: bool) -> None:
 
 
 def _save(folder: Path, panels: dict[str, list[Cell]], device: str, with_plot: bool) -> None:
-    from moecheck.fuzz.provenance import versions
+    from moecheck.harness.provenance import versions
 
     cells = [{"model": name} | cell.to_dict() for name, each in panels.items() for cell in each]
     write_json(folder / "bench.json", {"format": 1, "device": device, "versions": versions(), "cells": cells})

@@ -21,13 +21,13 @@ from moecheck.core.case import AdapterFile, Case
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.investigating import findings_among
-from moecheck.fuzz.record import Record, read_case
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.tally import Tally
-from moecheck.fuzz.team import run_in_order
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.worker import Worker
+from moecheck.harness.worker_pool import run_in_order
+from moecheck.records.ledger import Ledger
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record, read_case
+from moecheck.records.tally import Tally
 from moecheck.runs.declared import declared_features, unjudged
 from moecheck.runs.planning import Plan, plan
 

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.text import Text
 
 from moecheck.core.precision import Precision
-from moecheck.fuzz.findings import Finding
-from moecheck.fuzz.record import regression_test, replay_command
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.tally import Tally
+from moecheck.records.finding import Finding
+from moecheck.records.result import Result
+from moecheck.records.run_folder import regression_test, replay_command
+from moecheck.records.tally import Tally
 from moecheck.reports.blocks import showable
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -11,13 +11,13 @@ from moecheck.cli.display import say
 from moecheck.cli.options import Device
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
-from moecheck.core.host import format_bytes
 from moecheck.core.pins import Pins
-from moecheck.core.presets import PRESETS
 from moecheck.core.supports import Supports
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.worker import Worker
+from moecheck.inputs.presets import PRESETS
 from moecheck.runs.planning import moved_standard_cases
 from moecheck.runs.standard import standard_cases
+from moecheck.system.host import format_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -44,9 +44,9 @@ def doctor(device: Device = "auto") -> None:
             say(f"{name:<{_WIDTH}}missing: pip install {name}" + (f"  ({purpose})" if purpose else ""), "yellow")
 
     from moecheck import interpreter
-    from moecheck.core.device import describe_device, pick_device
-    from moecheck.core.loading import registered_targets
-    from moecheck.core.memory import MemoryBudget
+    from moecheck.harness.loading import registered_targets
+    from moecheck.system.device import describe_device, pick_device
+    from moecheck.system.memory import MemoryBudget
 
     chosen = pick_device(device)
     if chosen.type == "cpu":
@@ -86,8 +86,8 @@ def _self_test(device: "torch.device") -> bool:
 
 def _try(name: str, device: "torch.device") -> str:
     """Built-in targets run in this process, which saves starting one for each. Any other might end it."""
-    from moecheck.core.loading import is_built_in, load_target, require_device
-    from moecheck.fuzz.trial import run_case
+    from moecheck.harness.loading import is_built_in, load_target, require_device
+    from moecheck.harness.run_case import run_case
 
     if is_built_in(name):
         target = load_target(name)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from moecheck.cli.display import say
 from moecheck.cli.options import Device
 from moecheck.core.precision import USUAL_PLACES, Precision
-from moecheck.fuzz.record import read_case
+from moecheck.records.run_folder import read_case
 
 
 def export(
@@ -36,8 +36,8 @@ def judge(
 ) -> None:
     """Judge an output that any other program made."""
     precision = Precision(set(USUAL_PLACES if rounds is None else filter(None, rounds.split(","))), tf32=tf32)
-    from moecheck.core.device import pick_device
     from moecheck.runs import exchange
+    from moecheck.system.device import pick_device
 
     case = exchange.read_any_case(case_file)
     verdict = exchange.judge_file(case, output, precision, pick_device(device))

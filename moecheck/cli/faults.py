@@ -34,8 +34,8 @@ def faults(
     Exit status 1 means that the standard cases missed a fault, or that a correct kernel was rejected.
     """
     from moecheck.cli import faults_report
-    from moecheck.core.device import pick_device
     from moecheck.fuzz.faults import FAULTS
+    from moecheck.system.device import pick_device
 
     if unknown := [name for name in fault or () if name not in FAULTS]:
         raise InputError(f"there is no fault {unknown[0]!r}; `moecheck faults --list` shows them")

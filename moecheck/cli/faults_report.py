@@ -12,17 +12,17 @@ import torch
 from rich.progress import track
 
 from moecheck.cli.display import console, say
-from moecheck.core.device import describe_device
-from moecheck.core.memory import MemoryBudget
 from moecheck.core.supports import Supports
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault, measuring
 from moecheck.fuzz.faults.measuring import DECLARED, ORACLE, Judgement, Sighting
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection, best_judges, rejected_share
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.space import SCALES
+from moecheck.records.result import Result
 from moecheck.runs import real_kernels
 from moecheck.runs.planning import small_check_cases
+from moecheck.system.device import describe_device
+from moecheck.system.memory import MemoryBudget
 
 
 def describe(faults: Sequence[Fault]) -> None:

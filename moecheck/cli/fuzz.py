@@ -15,18 +15,18 @@ from moecheck.cli.display import say
 from moecheck.cli.fuzz_report import Progress, show_account
 from moecheck.cli.options import Device, Kernels, MinJudged, TargetName, Timeout
 from moecheck.core.errors import InputError
-from moecheck.core.host import SHARE_OF_FREE, free_host_bytes, parse_bytes
 from moecheck.core.pins import Pins
-from moecheck.core.presets import require_preset
 from moecheck.fuzz.campaign import cluster, merging
 from moecheck.fuzz.campaign.account import Account
-from moecheck.fuzz.campaign.agenda import MOST_FOR_PROCESSES
-from moecheck.fuzz.campaign.ledger import Ledger
 from moecheck.fuzz.campaign.running import Campaign, Runner
+from moecheck.fuzz.campaign.scheduler import MOST_FOR_PROCESSES
 from moecheck.fuzz.campaign.settings import UNSTEERED_MEMORY, Limits, Settings
-from moecheck.fuzz.record import Record, read_description
-from moecheck.fuzz.sizes import PROCESS_BYTES
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.memory_estimate import PROCESS_BYTES
+from moecheck.harness.worker import Worker
+from moecheck.inputs.presets import require_preset
+from moecheck.records.ledger import Ledger
+from moecheck.records.run_folder import Record, read_description
+from moecheck.system.host import SHARE_OF_FREE, free_host_bytes, parse_bytes
 
 _STOP, _SEARCH, _SCALE = "When to stop", "Search", "Scale"
 _DEFAULT_SECONDS, _MOST_DEFAULT_WORKERS, _INTERRUPTED = 60, 8, 130
@@ -118,7 +118,7 @@ def fuzz(
         campaign = Campaign(settings, account, record, runners, resume=out is not None, notify=progress.news)
         campaign.run(lambda: progress.update(campaign, len(runners)))
 
-    if campaign.agenda is not None:
+    if campaign.scheduler is not None:
         rate = (account.tally.judged - campaign.judged_before) * 60 / max(campaign.seconds, 1e-9)
         show_account(account, record, campaign.facts, rate)
     if isinstance(campaign.error, OSError):

@@ -5,10 +5,10 @@ from typing import Any, Self
 from rich.live import Live
 
 from moecheck.cli.display import console, plain, say, show_finding, show_target, show_verdict
-from moecheck.core.host import format_bytes
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.running import Campaign
-from moecheck.fuzz.record import Record
+from moecheck.records.run_folder import Record
+from moecheck.system.host import format_bytes
 
 _MOST_LISTED = 8
 
@@ -31,18 +31,18 @@ class Progress:
         say(line, "yellow")
 
     def update(self, campaign: Campaign, workers: int) -> None:
-        agenda, account, seconds = campaign.agenda, campaign.account, campaign.seconds
-        if agenda and not self._introduced:
+        scheduler, account, seconds = campaign.scheduler, campaign.account, campaign.seconds
+        if scheduler and not self._introduced:
             self._introduced = True
             facts, how = campaign.facts, "steered" if campaign.settings.steer else "not steered"
             show_target(facts["target"], facts)
             say(f"record    {campaign.record.folder}")
-            say(f"search    seed {facts['seed']}, {how}, {agenda.size} sizes")
-            say(f"workers   {workers}, with {format_bytes(agenda.limit)} for their cases")
-            if campaign.settings.memory and agenda.process_bytes > agenda.budget - agenda.limit:
-                idle = format_bytes(agenda.process_bytes)
+            say(f"search    seed {facts['seed']}, {how}, {scheduler.size} sizes")
+            say(f"workers   {workers}, with {format_bytes(scheduler.limit)} for their cases")
+            if campaign.settings.memory and scheduler.process_bytes > scheduler.budget - scheduler.limit:
+                idle = format_bytes(scheduler.process_bytes)
                 say(f"The idle workers take about {idle}, so the total may exceed --memory.", "yellow")
-        state = f"{account.tally}; findings: {len(account.findings.found)}" if agenda else "starting workers"
+        state = f"{account.tally}; findings: {len(account.findings.found)}" if scheduler else "starting workers"
         line = f"{int(seconds) // 60:4}:{int(seconds) % 60:02}  {state}"
         if self._live:
             self._live.update(plain(line), refresh=True)

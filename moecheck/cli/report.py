@@ -15,7 +15,7 @@ from typer import Argument, Option
 from moecheck.cli.display import remark
 from moecheck.cli.options import TargetName
 from moecheck.core.errors import InputError
-from moecheck.fuzz.record import set_aside
+from moecheck.records.run_folder import set_aside
 
 if TYPE_CHECKING:
     from moecheck.reports.report import Report

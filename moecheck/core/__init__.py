@@ -1,1 +1,1 @@
-"""What every other part shares: cases, problems, number formats, presets and the target protocol."""
+"""The vocabulary that all other parts share: cases, problems, formats, activations, contracts and targets."""

@@ -1,5 +1,7 @@
 """The sizes of the pieces in which large work is done. They set the memory estimate, which needs no torch."""
 
+# Engines cut a batch into chunks of these many tokens, to bound their workspace.
+CHUNK_TOKENS = (16_384, 32_768, 65_536)
 # Values are made in pieces whose int64 temporaries fit a CPU's cache, or keep a GPU busy between launches.
 GENERATOR_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
 # The most elements in one tensor of the budget, and in one of the witnesses.

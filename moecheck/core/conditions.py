@@ -8,6 +8,8 @@ from typing import Any
 from moecheck.core.case import CHOICES, OPT_INS, Case, Split
 from moecheck.core.errors import InputError
 
+Condition = dict[str, Any]
+
 _SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "block_size")
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "either_width", "elements")
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")

@@ -12,12 +12,12 @@ from typing import Any
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.core.supports import Supports
-from moecheck.fuzz.findings import Finding
 from moecheck.fuzz.investigating import findings_among
-from moecheck.fuzz.record import Record, replay_command
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.tally import Tally
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.worker import Worker
+from moecheck.records.finding import Finding
+from moecheck.records.result import Result
+from moecheck.records.run_folder import Record, replay_command
+from moecheck.records.tally import Tally
 from moecheck.reports.blocks import showable
 from moecheck.runs.declared import declared_features, unjudged
 

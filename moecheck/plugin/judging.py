@@ -11,9 +11,9 @@ import pytest
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
-from moecheck.fuzz.result import Result
-from moecheck.fuzz.worker import Worker
+from moecheck.harness.worker import Worker
 from moecheck.plugin.suites import Suite
+from moecheck.records.result import Result
 from moecheck.reports.blocks import showable
 
 

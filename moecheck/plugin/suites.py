@@ -14,16 +14,16 @@ import pytest
 
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
-from moecheck.core.host import parse_bytes
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
-from moecheck.fuzz.campaign.agenda import unsteered_space
-from moecheck.fuzz.campaign.ledger import SHIPPED, Ledger
+from moecheck.fuzz.campaign.scheduler import unsteered_space
 from moecheck.fuzz.campaign.settings import UNSTEERED_MEMORY
 from moecheck.fuzz.search.steering import numbered_case
+from moecheck.records.ledger import SHIPPED, Ledger
 from moecheck.runs.declared import declared_cases
 from moecheck.runs.planning import moved_standard_cases
 from moecheck.runs.standard import STANDARD_CASES, standard_cases
+from moecheck.system.host import parse_bytes
 
 _MOST_FUZZED = 100_000
 _DECLARED_TESTS = 8  # how many cases a target's declaration implies is not known when tests are collected

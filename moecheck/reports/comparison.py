@@ -7,7 +7,7 @@ from typing import Any
 
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
-from moecheck.fuzz.code_hashes import target_hashes
+from moecheck.records.code_hashes import target_hashes
 from moecheck.reports.drift import TOO_FEW, accuracy_changes
 from moecheck.reports.failures import failures, grouped, unsaved
 from moecheck.reports.rows import Row, Run

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.core.case import Case
-from moecheck.fuzz.findings import Finding
-from moecheck.fuzz.record import read_saved_failures, replay_command
+from moecheck.records.finding import Finding
+from moecheck.records.run_folder import read_saved_failures, replay_command
 from moecheck.reports.rows import Row, Run
 
 _MOST_UNSAVED = 100

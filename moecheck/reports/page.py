@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moecheck.core.scales import MAP_STEPS, Z_RANGE
-from moecheck.fuzz.record import profile_path, read_profile
+from moecheck.core.error_scales import MAP_STEPS, Z_RANGE
 from moecheck.fuzz.search.features import features
+from moecheck.records.run_folder import profile_path, read_profile
 from moecheck.reports import document
 from moecheck.reports.blocks import Block, Code, Heading, Items, Listing, Paragraph, Strong, Table, Text, showable
 from moecheck.reports.rows import Row, Run

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from moecheck.core.case import Case, parse_json
+from moecheck.core.error_scales import EPSILON, RTOL_STEPS
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
-from moecheck.core.scales import EPSILON, RTOL_STEPS
-from moecheck.fuzz.record import read_description, read_lines
-from moecheck.fuzz.result import FAILURES, STATUSES, Result, file_key
+from moecheck.records.result import FAILURES, STATUSES, Result, file_key
+from moecheck.records.run_folder import read_description, read_lines
 
 _fast_loads = importlib.import_module("orjson" if importlib.util.find_spec("orjson") else "json").loads
 _ID = re.compile(r"[0-9a-f]{10}")

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from moecheck.fuzz.result import STATUSES
-from moecheck.fuzz.tally import reason_in_general
+from moecheck.records.result import STATUSES
+from moecheck.records.tally import reason_in_general
 from moecheck.reports.rows import Kind, Row, Run
 
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from moecheck.core.error_scales import EPSILON, RTOL_STEPS, rounded_up
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
-from moecheck.core.scales import EPSILON, RTOL_STEPS, rounded_up
 from moecheck.reports.rows import Row
 from moecheck.reports.trials import Trials
 

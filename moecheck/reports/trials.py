@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from moecheck.core.case import Case, size_step
 from moecheck.core.errors import InputError
-from moecheck.fuzz.spawning import module_command
+from moecheck.system.spawning import module_command
 
 # The model of a kernel gathers a weight for each pair, so T·k·H·I is its cost.
 _TRIAL_PRODUCTS, _TRIAL_WIDTH = 2**18, 160
@@ -73,8 +73,8 @@ def _cut_down(case: Case) -> Case:
 
 def _serve() -> None:
     gc.disable()  # this process is short-lived
-    from moecheck.core.generate import generate
     from moecheck.fuzz.faults.missed import Trial, missed
+    from moecheck.inputs.generate import generate
 
     for request in map(json.loads, sys.stdin):
         trials = [Trial(generate(Case.from_dict(case), "cpu"), size) for case, size in request["cases"]]

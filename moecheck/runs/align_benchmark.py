@@ -8,11 +8,11 @@ import torch
 
 from moecheck.core.alignment import AlignProblem
 from moecheck.core.case import Case
-from moecheck.core.stopwatch import time_layer
-from moecheck.files.building import build
+from moecheck.inputs.building import build
 from moecheck.optimized import align
 from moecheck.oracle import judge_alignment
 from moecheck.runs.speeds import Cell, Entry
+from moecheck.system.stopwatch import time_layer
 
 # vLLM takes at most 992 experts.
 _EXPERTS, _SLOTS, _TOP_K, _BLOCK = (32, 128, 512, 992, 1024), (1, 6, 32), 4, 16

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from moecheck.core.case import Case
-from moecheck.core.device import is_healthy
 from moecheck.core.errors import InputError, Unsupported
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-from moecheck.core.stopwatch import time_layer
 from moecheck.core.target import Layer, Target
-from moecheck.files.building import build
-from moecheck.fuzz.calling import out_of_memory
+from moecheck.harness.calling import out_of_memory
+from moecheck.inputs.building import build
 from moecheck.oracle import Expectation, expect
 from moecheck.runs.speeds import Cell, Entry
 from moecheck.runs.timing import Ceilings
+from moecheck.system.device import is_healthy
+from moecheck.system.stopwatch import time_layer
 
 _PER_CALL = ("x", "topk_ids", "topk_weights", "token_slot")
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moecheck.core.case import FP8_FORMATS, PROJECTIONS, ROUTERS, VALUES, Case, Split, unused_fields
+from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.space import LOGIT_SHIFTS, Space
-from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
+from moecheck.records.result import Result
 
 Changes = dict[str, Any]
 

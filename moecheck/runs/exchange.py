@@ -12,13 +12,13 @@ from torch import Tensor
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.formats import TORCH_DTYPES, dtype_name
-from moecheck.core.memory import MemoryBudget, TooLarge
 from moecheck.core.precision import Precision
-from moecheck.files.building import build
-from moecheck.fuzz.record import read_case
-from moecheck.fuzz.sizes import peak_bytes
+from moecheck.harness.memory_estimate import peak_bytes
+from moecheck.inputs.building import build
 from moecheck.oracle import Verdict
 from moecheck.oracle.sampled import expect_any_size
+from moecheck.records.run_folder import read_case
+from moecheck.system.memory import MemoryBudget, TooLarge
 
 FORMAT_VERSION = 1
 

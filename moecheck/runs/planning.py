@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moecheck.core.case import FP8_FORMATS, MAX_SLOTS, STAGE_FIELDS, AdapterFile, Case, Split, size_step, unused_fields
+from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
-from moecheck.core.presets import find_preset
+from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
-from moecheck.fuzz.search.space import Space
-from moecheck.fuzz.search.thresholds import CHUNK_TOKENS
+from moecheck.inputs.presets import find_preset
 from moecheck.runs.declared import Trait, declared_cases
 from moecheck.runs.standard import at_stage, standard_cases
 
@@ -111,7 +111,7 @@ def _within(case: Case, supports: Supports, pins: Pins) -> Case:
     for more in ({}, {"bias": False}, {"dtype": supports.dtypes[0]}, {"local_experts": None}):
         with contextlib.suppress(InputError):
             wanted = {name: value for name, value in (changes | more).items() if name not in unused_fields(case.stage)}
-            moved = Space(supports, pins).suited(case, wanted)
+            moved = Resizer(supports, pins).suited(case, wanted)
             if pins.hold_for(moved) and not supports.refusal(moved):
                 return moved
         if not supports.excludes:
@@ -123,10 +123,10 @@ def _from_checkpoint(
     model: str, layers: tuple[int, ...], prompt: str | None, tokens: tuple[int, ...], adapters: Sequence[str]
 ) -> Plan:
     # These import torch, which the command otherwise leaves to its worker.
-    from moecheck.files.adapters import first_common_layer
-    from moecheck.files.capture import tokenize
-    from moecheck.files.checkpoint import Checkpoint
-    from moecheck.files.experts import StoredExperts, moe_layers
+    from moecheck.inputs.adapters import first_common_layer
+    from moecheck.inputs.capture import tokenize
+    from moecheck.inputs.checkpoint import Checkpoint
+    from moecheck.inputs.experts import StoredExperts, moe_layers
 
     checkpoint = Checkpoint(model)
     if prompt is not None:
@@ -144,7 +144,7 @@ def _from_checkpoint(
 
 def _with_files(base: Plan, paths: Sequence[str], layers: tuple[int, ...], side: str | None, more_tokens: bool) -> Plan:
     """With `more_tokens`, the largest batch is raised to one that holds every adapter and a base token."""
-    from moecheck.files.adapters import StoredAdapter, first_common_layer
+    from moecheck.inputs.adapters import StoredAdapter, first_common_layer
 
     if len(paths) > MAX_SLOTS:
         raise InputError(f"--adapter is given {len(paths)} times; the limit is {MAX_SLOTS}")

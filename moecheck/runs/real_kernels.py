@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from moecheck.core.case import Case
-from moecheck.core.loading import load_target
-from moecheck.core.memory import MemoryBudget, TooLarge
 from moecheck.core.supports import Supports
 from moecheck.core.target import Target
-from moecheck.fuzz.campaign.ledger import SHIPPED, Ledger
-from moecheck.fuzz.result import Result
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import case_of_scale
-from moecheck.fuzz.sizes import peak_bytes
-from moecheck.fuzz.trial import examine, own_error, try_case
+from moecheck.harness.loading import load_target
+from moecheck.harness.memory_estimate import peak_bytes
+from moecheck.harness.run_case import own_error, prepare_check, try_case
+from moecheck.records.ledger import SHIPPED, Ledger
+from moecheck.records.result import Result
+from moecheck.system.memory import MemoryBudget, TooLarge
 
 STOCK = ("stock-linear", "stock-grouped-mm", "stock-compiled", "stock-split-k")
 VLLM = "vllm-triton"
@@ -84,7 +84,7 @@ def self_test(device: torch.device) -> Iterator[tuple[str, list[Result]]]:
     for name in ("torch-loop", "stock-grouped-mm", "stock-split-k"):
         # The interpreter would take most of a minute over the long sums.
         cases = [case for case in SELF_TEST if device.type == "cuda" or case.hidden <= 512]
-        yield name, [try_case(case, _target(name), lambda of: examine(of, device)) for case in cases]
+        yield name, [try_case(case, _target(name), lambda of: prepare_check(of, device)) for case in cases]
 
 
 @functools.cache
@@ -102,15 +102,15 @@ def _case(name: str, scale: str, seed: int) -> Case:
 
 
 def _judged(case: Case, names: tuple[str, ...], device: torch.device, memory: int) -> list[Result]:
-    examiner = functools.cache(lambda of: examine(of, device, detail="status"))
+    make_check = functools.cache(lambda of: prepare_check(of, device, detail="status"))
     results = []
     with contextlib.suppress(TooLarge), MemoryBudget.of(device, memory).reserve(2 * peak_bytes(case, device.type)):
         for name in names:
             began = time.perf_counter()
             try:
-                result = try_case(case, _target(name), examiner)
+                result = try_case(case, _target(name), make_check)
             except Exception as error:
                 result = own_error(case, error)
             results.append(replace(result, seconds=time.perf_counter() - began))
-        examiner.cache_clear()
+        make_check.cache_clear()
     return results or [Result(case, "skip", "needs more than the memory budget")] * len(names)

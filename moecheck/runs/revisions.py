@@ -11,8 +11,8 @@ from pathlib import Path
 
 import moecheck
 from moecheck.core.errors import InputError
-from moecheck.fuzz.record import read_description, write_json
-from moecheck.fuzz.spawning import module_command
+from moecheck.records.run_folder import read_description, write_json
+from moecheck.system.spawning import module_command
 
 _PATH_OPTIONS = ("--model", "--adapter", "--ledger")
 # Set inside a git hook, these would point every command in the copy at the user's own repository.

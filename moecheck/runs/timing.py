@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from moecheck.core.problem import Problem
-from moecheck.core.stopwatch import time_call
 from moecheck.oracle.pairs import Pairs
+from moecheck.system.stopwatch import time_call
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from moecheck.core.case import ALL_ACTIVATIONS, INDEX_LAYOUTS
 from moecheck.core.precision import Precision
 from moecheck.core.supports import Supports
 from moecheck.core.target import PreparedTarget
-from moecheck.fuzz.sizes import usual_need
+from moecheck.harness.memory_estimate import usual_need
 from moecheck.optimized import MAX_EXPERTS, ogs
 from moecheck.optimized.ogs import library
 

@@ -17,7 +17,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.supports import Supports
 from moecheck.core.target import PreparedTarget
-from moecheck.fuzz.sizes import usual_need
+from moecheck.harness.memory_estimate import usual_need
 from moecheck.targets.vllm import library
 from moecheck.targets.vllm.adapters import Adapters, is_recent
 from moecheck.targets.vllm.library import MOE, call_with_known, find

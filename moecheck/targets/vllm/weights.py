@@ -9,7 +9,7 @@ from moecheck.core.case import FP8_BLOCK
 from moecheck.core.formats import spread_scales
 from moecheck.core.layouts import joined_projection
 from moecheck.core.problem import Problem, Projection
-from moecheck.fuzz.hostile import banded
+from moecheck.harness.guards import banded
 from moecheck.targets.vllm.library import MOE, find
 
 _QUANTIZATION = "model_executor.layers.quantization.utils"

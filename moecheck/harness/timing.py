@@ -1,0 +1,67 @@
+"""Adding the target's speed to a result that passed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from moecheck.core.case import Case
+from moecheck.core.target import Target
+from moecheck.core.tensors import map_tensors
+from moecheck.harness.calling import Clock, Ended, in_target
+from moecheck.harness.memory_estimate import peak_bytes
+from moecheck.harness.stage_check import stage_of
+from moecheck.inputs.building import build
+from moecheck.oracle import Verdict
+from moecheck.oracle.sampled import expect_any_size
+from moecheck.records.result import Result
+from moecheck.system.stopwatch import FLUSH_BYTES, time_layer
+
+
+def timed(result: Result, target: Target, device: torch.device, clock: Clock) -> Result:
+    """A split has no one time. A call gets one only if its own output passes, and fails the case if that is wrong."""
+    case = result.case
+    if not _gets_a_time(result):
+        return result
+    problem, judge = _problem(case, target, device)
+
+    def attempt(graph: bool) -> Result:
+        given = map_tensors(problem, torch.clone)
+        try:
+            with in_target(device, clock, poisoned=False):
+                timing, in_graph, output = time_layer(target.prepare(given), given, device, graph)
+            verdict = judge(output)
+            if not verdict:
+                raise Ended(verdict.status, verdict.reason, verdict.cause)
+        except Ended as ended:
+            reason = f"The first call was right, but not those that were timed. {ended.reason}"
+            return Result(case, ended.status, reason, ended.signature, seconds=result.seconds)
+        figures = {"microseconds": round(timing.median, 1), "spread": round(timing.spread, 1), "in_graph": in_graph}
+        return replace(result, timing=figures)
+
+    eager = attempt(graph=False)
+    if eager.status != "pass" or device.type != "cuda":
+        return eager
+    replayed = attempt(graph=True)
+    return replayed if replayed.status == "pass" or target.supports.cuda_graphs else eager
+
+
+def timing_bytes(result: Result, device: torch.device) -> int:
+    """What `timed` needs. It judges on the device even a case that was first judged on the host."""
+    if not _gets_a_time(result):
+        return 0
+    return max(result.estimate_bytes or 0, peak_bytes(result.case, "cpu")) + FLUSH_BYTES * (device.type == "cuda")
+
+
+def _gets_a_time(result: Result) -> bool:
+    return result.status == "pass" and not result.case.split and result.case.tokens > 0
+
+
+def _problem(case: Case, target: Target, device: torch.device) -> tuple[Any, Callable[[Any], Verdict]]:
+    if case.stage == "layer":
+        p = build(case, device)
+        return p, expect_any_size(p, target.precision).judge
+    stage = stage_of(target, case)
+    problem = stage.problem(case, device)
+    return problem, lambda output: stage.judge(problem, output, target.precision)

@@ -1,0 +1,89 @@
+"""From a case to the problem of its stage. Its tensors are cut from a generated layer."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.alignment import AlignProblem
+from moecheck.core.case import Case
+from moecheck.core.errors import InputError
+from moecheck.core.problem import Problem, Projection
+from moecheck.core.router import Router
+from moecheck.core.stages import ActivateProblem, CombineProblem, LoraProblem, ProjectProblem, RouteProblem
+from moecheck.inputs.generate import generate, strided
+from moecheck.inputs.random_stream import Stream
+
+
+def route_problem(case: Case, device: torch.device) -> RouteProblem:
+    """With `relations`, the middle token's logits are NaN."""
+    logits = 2 * _layer(case, device, hidden=case.experts, experts=1, top_k=1).x
+    if case.logit_shift:
+        logits = logits + case.logit_shift
+    if case.relations and case.tokens > 1:
+        logits[case.tokens // 2] = torch.nan
+    if case.strided_x:
+        logits = strided(logits)
+    if case.router.startswith("softmax"):
+        return RouteProblem(Router(case.top_k, renormalize=case.router == "softmax"), logits)
+    bias = Stream(case.seed, "router.bias", device).bell(case.experts, std=0.125, dtype=torch.float32)
+    for groups in (8, 4, 2) if case.router == "sigmoid-grouped" else ():
+        with contextlib.suppress(InputError):  # the most groups that these sizes allow
+            router = Router(case.top_k, "sigmoid", scale=2.5, groups=groups, top_groups=groups // 2)
+            router.check(case.experts, has_bias=True)
+            return RouteProblem(router, logits, bias)
+    return RouteProblem(Router(case.top_k, "sigmoid", scale=2.5), logits, bias)
+
+
+def align_problem(case: Case, device: torch.device) -> AlignProblem:
+    p = _layer(case, device, ranks=(1,) * case.slots)
+    token_slot, slot_enabled = (p.token_slot, p.slot_enabled) if case.slots else (None, None)
+    return AlignProblem(p.topk_ids, token_slot, slot_enabled, case.experts, case.block_size, p.expert_map)
+
+
+def project_problem(case: Case, device: torch.device) -> ProjectProblem:
+    p, v, slices, weights = _matmul(case, device)
+    return ProjectProblem(v, slices, p.topk_ids, weights, p.expert_map, p.fp8_activations)
+
+
+def lora_problem(case: Case, device: torch.device) -> LoraProblem:
+    p, v, slices, weights = _matmul(case, device)
+    a, b = (tuple(getattr(q, factor) for q in slices) for factor in ("lora_a", "lora_b"))
+    return LoraProblem(v, a, b, p.topk_ids, weights, p.token_slot, p.slot_enabled, p.expert_map)
+
+
+def activate_problem(case: Case, device: torch.device) -> ActivateProblem:
+    """Inputs are four times unit scale, so that many pass gpt-oss's clamp."""
+    gate, up = (
+        4 * _layer(case, device, hidden=case.intermediate, intermediate=1, seed=case.seed ^ half << 62).x
+        for half in (0, 1)
+    )
+    return ActivateProblem(Activation(case.activation), gate if case.gated else None, up)
+
+
+def combine_problem(case: Case, device: torch.device) -> CombineProblem:
+    p, outputs = _with_a_row_for_each_pair(case, device)
+    remote = p.topk_ids < 0 if p.expert_map is None else (p.topk_ids < 0) | (p.expert_map[p.topk_ids] < 0)
+    outputs = outputs.masked_fill(remote[:, :, None], torch.nan)
+    return CombineProblem(outputs, p.topk_ids, p.topk_weights, case.experts, p.expert_map)
+
+
+def _layer(case: Case, device: torch.device, **changes: Any) -> Problem:
+    return generate(case.at_stage("layer", **changes), device)
+
+
+def _with_a_row_for_each_pair(case: Case, device: torch.device, **changes: Any) -> tuple[Problem, Tensor]:
+    p = _layer(case, device, tokens=case.tokens * case.top_k, **changes)
+    return p.select(slice(case.tokens)), p.x.unflatten(0, (case.tokens, case.top_k))
+
+
+def _matmul(case: Case, device: torch.device) -> tuple[Problem, Tensor, tuple[Projection, ...], Tensor | None]:
+    """The routing, `v`, the slices and the routing weights. Down is the up of a layer with H and I exchanged."""
+    if case.projection == "gate_up":
+        p = _layer(case, device)
+        return p, p.x, (p.gate, p.up) if p.gate else (p.up,), None
+    sizes = {"hidden": case.intermediate, "intermediate": case.hidden}
+    p, v = _with_a_row_for_each_pair(case, device, **sizes, activation="silu_no_mul")
+    return p, v, (p.up,), p.topk_weights

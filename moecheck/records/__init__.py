@@ -1,0 +1,1 @@
+"""What is stored: results, findings, run folders and ledgers."""

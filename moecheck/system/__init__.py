@@ -1,0 +1,1 @@
+"""The machine: devices, memory, clocks, CUDA graphs and processes."""
