@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moecheck import Precision, Problem, Projection, Supports, Unsupported
-from moecheck.core.case import ALL_ACTIVATIONS
+from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.core.target import FunctionTarget
 from moecheck.targets.stand_ins import SourceTree
 

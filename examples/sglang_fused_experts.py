@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from moecheck import Activation, AlignProblem, Problem, Supports, Unsupported, reference
-from moecheck.core.case import ALL_ACTIVATIONS
 from moecheck.core.layouts import joined_projection
 from moecheck.core.target import FunctionTarget
 from moecheck.targets.stand_ins import SourceTree
@@ -105,9 +104,10 @@ def fused_experts(p: Problem) -> Tensor:
         )
 
 
+_ACTIVATIONS = ("silu", "gelu", "swiglu_oai", "silu_no_mul", "gelu_no_mul", "relu2_no_mul")
 TARGET = FunctionTarget(
     fused_experts,
-    Supports(dtypes=("bfloat16", "float16"), weight_formats=("plain",), activations=ALL_ACTIVATIONS, max_slots=0),
+    Supports(dtypes=("bfloat16", "float16"), weight_formats=("plain",), activations=_ACTIVATIONS, max_slots=0),
     devices=("cpu",),
     source=_experts.__file__,
 )

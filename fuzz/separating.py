@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from moecheck.core.case import CHOICES, OPT_INS, Case, Split
+from moecheck.core.case import FIELDS, FLAGS, Case
+from moecheck.core.case_parts import Split
 from moecheck.core.conditions import Condition, fact, holds
 from moecheck.fuzz.diagnosing import ROOMY_EXPERTS, ROOMY_RANK, ROOMY_TOKENS
 from moecheck.fuzz.neighbours import Neighbours
@@ -20,8 +21,8 @@ _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_DRAWS = 8
 _NEAR_THE_NOISE = 4  # times the budget. Below it, sizes decide whether an error is seen, and not whether it is there
 _PLAIN = Case(1, 32, 32, 1, 1)
-_KINDS = ("dtype", "weight_format", "activation", "indices", "router", "projection")
-_OF_THE_INPUTS = ("values", "routing", "assignment")
+_KINDS = tuple(name for name, each in FIELDS.items() if each.choices and each.role != "data")
+_OF_THE_INPUTS = tuple(name for name, each in FIELDS.items() if each.role == "data")
 
 
 def separating_condition(shrunk: Result, roomy: Case, neighbours: Neighbours) -> Condition:
@@ -56,7 +57,7 @@ def _features(case: Case, neighbours: Neighbours) -> Iterator[tuple[str, Any]]:
     split = case.split or Split()
     one_rank = {"split": case.split and replace(split, tp=1, sharded_adapters=False), "tp_size": 1, "tp_rank": 0}
     removals: dict[str, Changes] = {
-        **{name: {name: False} for name in ("bias", *OPT_INS)},
+        **{name: {name: False} for name in FLAGS},
         "slots": with_slots(case, 0) | {"split": case.split and replace(split, sharded_adapters=False)},
         "disabled_slot": {"disabled": ()},
         "shared_intermediate": {"shared_intermediate": 0},
@@ -138,7 +139,7 @@ def _tails(case: Case, neighbours: Neighbours) -> Iterator[tuple[str, Any]]:
 def _kind(name: str, case: Case, neighbours: Neighbours) -> Condition:
     """The values of that field with which the case does not pass, if it passes with any."""
     own = getattr(case, name)
-    tried = {value: neighbours.changed(case, {name: value}) for value in CHOICES[name]}
+    tried = {value: neighbours.changed(case, {name: value}) for value in dict.fromkeys((*FIELDS[name].choices, own))}
     # A value that needs other sizes too says nothing by itself.
     others = [value for value, other in tried.items() if other and vars(other) == vars(case) | {name: value}]
     # Most failures have nothing to do with most fields. For a plain value, one other that fails shows that.

@@ -6,27 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from moecheck.core.case import OPT_INS, Case, unused_fields
+from moecheck.core.case import DEFAULTS, FIELDS, Case, unused_fields
 from moecheck.core.errors import InputError
 from moecheck.core.supports import Supports
 from moecheck.records.result import Result
 
-_PLAIN = Case(1, 32, 32, 1, 1)
-_OF_THE_LAYER = ("bias", "weight_format", "activation", "dtype")
-_KINDS = (
-    "relations",
-    "past_limit",
-    *OPT_INS,
-    "values",
-    "routing",
-    "assignment",
-    "indices",
-    "logit_shift",
-    "router",
-    "projection",
-    "block_size",
-    *_OF_THE_LAYER,
-)
+_ROLES = ("call", "data", "layer")
 _WIDTHS = (32, 64, 33, 128, 65, 256)  # the plainest first; narrower ones leave too little for a diagnosis
 
 _UNEQUAL_RANKS = ((1, 2), (2, 1))
@@ -77,7 +62,8 @@ class _Shrinker:
         """What makes a run quick comes first. A failing run may cost a new process, so long steps precede short."""
         case = self.case
         generated = case.source is None and not case.adapters  # else the layer's sizes and kinds are the files'
-        plain = {name: getattr(_PLAIN, name) for name in _KINDS if generated or name not in _OF_THE_LAYER}
+        roles = _ROLES if generated else _ROLES[:-1]
+        plain = {name: DEFAULTS[name] for role in roles for name, each in FIELDS.items() if each.role == role}
         whole = {"split": None, "local_experts": None, "tp_size": 1, "tp_rank": 0}
         simple = plain | whole | {"calls": (), "shared_intermediate": 0, "disabled": ()}
         if generated:
@@ -99,15 +85,20 @@ class _Shrinker:
         self._first({"disabled": ()})
         for name, value in plain.items():
             self._first({name: value})
-        for name in ("hidden", "intermediate") * generated:
-            now = getattr(self.case, name)
-            plainer = _WIDTHS[: _WIDTHS.index(now)] if now in _WIDTHS else [w for w in _WIDTHS if w < max(now, 34)]
-            self._first(*({name: width} for width in plainer), *([{name: now // 2}] if now > 2 * _WIDTHS[-1] else ()))
+        if generated:
+            self._narrow("hidden")
+            self._narrow("intermediate")
         if not case.adapters:
             if len(set(self.case.ranks)) > 1 and self.case.ranks not in _UNEQUAL_RANKS:
                 self._first(*({"ranks": ranks} for ranks in ((1,), *_UNEQUAL_RANKS)))
             self._lower(lambda c: c.rank, 1, lambda R: {"ranks": [min(R, r) for r in self.case.ranks]})
         self._first(*self._simpler_splits())
+
+    def _narrow(self, name: str) -> None:
+        now = getattr(self.case, name)
+        plainer = _WIDTHS[: _WIDTHS.index(now)] if now in _WIDTHS else [w for w in _WIDTHS if w < max(now, 34)]
+        halved = [now // 2] if now > 2 * _WIDTHS[-1] else []
+        self._first(*({name: width} for width in (*plainer, *halved)))
 
     def _simpler_splits(self) -> Iterator[Changes]:
         if self.case.tp_size > 1:
@@ -149,7 +140,10 @@ class _Shrinker:
             if case in self._tried or self._supports.refusal(case):
                 return False
             self._tried.add(case)
-            if time.monotonic() <= self._deadline and (result := self._run(case)).kind == self.best.kind:
+            if time.monotonic() > self._deadline:
+                return False
+            result = self._run(case)
+            if (result.kind, result.output) == (self.best.kind, self.best.output):
                 self.best = result
                 return True
         return False

@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moecheck.core.case import FIELDS
+
 _MOST_ALTERNATIVES = 2
+# Of facts that are no fields of `Case`, which declare their own words.
 _FEATURES = {
-    "bias": "biases",
-    "fp8_activations": "FP8 activations",
-    "weight_on_input": "the routing weight on the input",
-    "negative_ids": "expert ids of -1",
-    "strided_x": "a strided input",
-    "shared_a": "one A for gate and up",
-    "shared_factors": "factors that experts share",
     "disabled_slot": "a disabled slot",
     "shared_intermediate": "a shared expert",
     "further_calls": "further calls on one layer",
@@ -22,28 +18,7 @@ _FEATURES = {
     "processes": "ranks as processes",
     "tp": "tensor parallelism",
 }
-_KINDS = {
-    "dtype": "in {}",
-    "weight_format": "with {} weights",
-    "activation": "with {}",
-    "indices": "with {} indices",
-    "router": "with the {} router",
-    "projection": "in the {} projection",
-    "values": "with {} values",
-    "routing": "with {} routing",
-    "assignment": "with the {} assignment of slots",
-}
-_SIZES = {
-    "tokens": "T",
-    "experts": "E",
-    "top_k": "k",
-    "hidden": "H",
-    "intermediate": "I",
-    "either_width": "H or I",
-    "slots": "L",
-    "rank": "LoRA rank",
-    "block_size": "a block size",
-}
+_SIZES = {"either_width": "H or I", "slots": "L", "rank": "LoRA rank"}
 
 
 def in_words(alternatives: Sequence[dict[str, Any]]) -> str:
@@ -80,11 +55,11 @@ def _phrases(condition: dict[str, Any], between: str = ", ") -> str:
 def _phrase(name: str, wanted: Any) -> str:
     if name in _FEATURES:
         return f"with {_FEATURES[name]}"
-    if name in _KINDS:
-        return _KINDS[name].format(" or ".join(wanted))
+    if name in FIELDS and not FIELDS[name].is_size:
+        return FIELDS[name].words if FIELDS[name].is_flag else FIELDS[name].words.format(" or ".join(wanted))
     if name == "slots" and "max" not in wanted:
         return "with adapters" if wanted["min"] == 1 else f"with {wanted['min']} or more adapter slots"
-    size, low, high = _SIZES[name], wanted.get("min"), wanted.get("max")
+    size, low, high = _SIZES.get(name) or FIELDS[name].words, wanted.get("min"), wanted.get("max")
     if "not_multiple_of" in wanted:
         return f"where {size} is no multiple of {wanted['not_multiple_of']}"
     if high is None:

@@ -11,9 +11,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "core.activation": ["Activation"],
     "core.alignment": ["AlignProblem", "Alignment"],
-    "core.case": ["AdapterFile", "Case", "Source", "Split"],
+    "core.case": ["Case"],
+    "core.case_parts": ["AdapterFile", "Source", "Split"],
     "core.errors": ["InputError", "Unsupported"],
     "harness.loading": ["load_target"],
+    "core.input_quantization": ["InputQuantization"],
     "core.precision": ["Precision"],
     "inputs.presets": ["PRESETS"],
     "core.problem": ["Problem", "Projection", "SharedExpert"],

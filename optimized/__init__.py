@@ -6,7 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moecheck.core.case import FP8_FORMATS, Case
+from moecheck.core.activation import Activation
+from moecheck.core.case import Case
+from moecheck.core.formats import WEIGHT_FORMATS
+from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
@@ -14,6 +18,7 @@ from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
 from moecheck.optimized.hopper.experts import ROW_MULTIPLE
 from moecheck.optimized.hopper.fragments import packed_bytes
+from moecheck.optimized.limits import CURVES, FORMATS
 from moecheck.optimized.moe import MoELayer
 from moecheck.optimized.packing import MXFP4_DEPTH
 from moecheck.optimized.routing import route
@@ -41,11 +46,15 @@ def _memory(case: Case) -> int:
 
 def supports(card: cards.Card | None) -> Supports:
     """What the kernels take on that card, or with None in the interpreter."""
-    limits = replace(Supports.everything(), max_experts=MAX_EXPERTS)
-    if card is None or card.has_fp8:
-        return limits
-    formats = tuple(name for name in limits.weight_formats if name not in FP8_FORMATS)
-    return replace(limits, weight_formats=formats, fp8_activations=False)
+    has_fp8 = card is None or card.has_fp8
+    families = [name for name in FORMATS if has_fp8 or name != "fp8"]
+    return replace(
+        Supports.everything(),
+        weight_formats=tuple(name for name, each in WEIGHT_FORMATS.items() if each.family in families),
+        activations=tuple(name for name in ALL_ACTIVATIONS if Activation(name).curve in CURVES),
+        fp8_activations=has_fp8,
+        max_experts=MAX_EXPERTS,
+    )
 
 
 @functools.cache

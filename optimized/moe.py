@@ -6,14 +6,15 @@ from typing import Literal
 from torch import Tensor
 
 from moecheck.core.case import MAX_SLOTS
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError, Unsupported
-from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.problem import Problem
 from moecheck.optimized import cards
 from moecheck.optimized.aligning import AlignOptions, check_indices
 from moecheck.optimized.hopper.compiling import Shape
 from moecheck.optimized.hopper.experts import HopperExperts, refusal
 from moecheck.optimized.launching import on_device
+from moecheck.optimized.limits import require_formula
 from moecheck.optimized.stages import combine
 from moecheck.optimized.tiling import Tiling
 from moecheck.optimized.triton_experts import TritonExperts
@@ -41,8 +42,9 @@ class MoELayer:
             raise Unsupported(f"the layer takes at most {MAX_SLOTS} adapter slots; got {self._slots}")
         if p.x.dtype not in TORCH_DTYPES.values():
             raise Unsupported(f"the layer does not compute in {p.x.dtype}")
+        require_formula(p)
         if len({q.format for q in p.projections.values()} - {"plain"}) > 1:
-            raise Unsupported("the layer does not mix MXFP4 and FP8")
+            raise Unsupported("the layer does not mix quantized formats")
         card = cards.of(p.x.device)
         if card and not card.has_fp8 and any(q.format == "fp8" for q in p.projections.values()):
             raise Unsupported(f"FP8 weights need a GPU of sm_89, gfx942 or later; this one is {card.arch}")

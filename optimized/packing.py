@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moecheck.core.case import MXFP4_BLOCK
+from moecheck.core.dtypes import dtype_name
 from moecheck.core.errors import Unsupported
-from moecheck.core.formats import dtype_name, mxfp4_codes, spread_scales
+from moecheck.core.formats.fp8 import spread_scales
+from moecheck.core.formats.mxfp4 import MXFP4_BLOCK, mxfp4_codes
 from moecheck.core.problem import Projection
 
 MXFP4_DEPTH = 128

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.alignment import Alignment
-from moecheck.core.case import FP8_BLOCK
-from moecheck.core.formats import FP8
+from moecheck.core.dtypes import FP8
+from moecheck.core.formats.fp8 import FP8_BLOCK
 from moecheck.core.problem import Problem
 from moecheck.optimized import cards
 from moecheck.optimized.kernels.activate import activate_kernel
@@ -16,6 +16,7 @@ from moecheck.optimized.kernels.expand import expand_kernel
 from moecheck.optimized.kernels.project import project_kernel
 from moecheck.optimized.kernels.quantize import quantize_kernel
 from moecheck.optimized.kernels.shrink import shrink_kernel
+from moecheck.optimized.limits import require_activation
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.tiling import Tile
 
@@ -55,6 +56,7 @@ def expand(
 
 def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     """Of [rows, I]. Gate and up may be views with equal strides."""
+    require_activation(activation)
     out = up.new_empty(up.shape)
     rows, columns = (4, 256) if cards.of(up.device) else (64, 256)
     activate_kernel[(triton.cdiv(len(up), rows), triton.cdiv(up.shape[1], columns))](

@@ -1,7 +1,7 @@
 """Verdicts on a layer's output or a single stage's. Nobody types a tolerance."""
 
 from moecheck.oracle.aligning import judge_alignment
-from moecheck.oracle.layer import Expectation, assert_correct, expect, judge
+from moecheck.oracle.expectation import Expectation, assert_correct, expect, judge
 from moecheck.oracle.routing import judge_routing
 from moecheck.oracle.stages import judge_activation, judge_combination, judge_lora, judge_projection
 from moecheck.oracle.verdict import Verdict

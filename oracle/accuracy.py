@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moecheck.core.dtypes import dtype_name
 from moecheck.core.error_scales import EPSILON, RTOL_STEPS, TOKEN_GROUPS, rounded_up
-from moecheck.core.formats import dtype_name
 
 _PIECE_ELEMENTS = 2**19
 # One more correct kernel would beat the worst of 64 one time in 65. That worst is near 4σ, so a quarter more is 5σ.

@@ -5,42 +5,40 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moecheck.oracle.copies import Arithmetic, expert_terms
-from moecheck.oracle.pairs import Pairs
-from moecheck.oracle.pieces import Subject
+from moecheck.oracle.formula import Arithmetic, Term, expert_terms
+from moecheck.oracle.subject import Subject
 
 _NUDGE = 1 / 16  # small enough to stay on the activation's tangent
 
 
 @dataclass(frozen=True)
 class Directions:
-    names: tuple[str, ...]  # "output", then terms such as "down.adapter"
-    vectors: Tensor  # [T, names + k, H]: the change for each named part scaled up, then each expert's share
+    terms: tuple[Term, ...]  # the adapters' and the biases'
+    # [T, n + k, H]: the output; the change as each term grows, and as all adapters do; and each expert's share
+    vectors: Tensor
     without_adapters: Tensor  # [T, H]: the change if no adapter were applied
 
 
-def directions(p: Subject, pairs: Pairs) -> Directions:
-    names = [f"{name}.adapter" for name, q in p.projections.items() if q.rank]
-    adapted = len(names)
-    names += [f"{name}.bias" for name, q in p.projections.items() if q.bias is not None]
-    terms = expert_terms(p, pairs, _Nudged(names))
-    outputs = terms.sum(1)
+def directions(s: Subject) -> Directions:
+    adapters = [Term(name, "adapter") for name, q in s.projections.items() if q.rank]
+    terms = (*adapters, *(Term(name, "bias") for name, q in s.projections.items() if q.bias is not None))
+    shares = expert_terms(s, _Nudged(terms))
+    outputs = shares.sum(1)
     changes = outputs[:, 1:] - outputs[:, :1]
     slopes = changes[:, :-1] / _NUDGE
-    if adapted > 1:  # a wrong scale is mostly that of all of an adapter's terms, and shows more in their sum
-        names.append("adapters")
-        slopes = torch.cat([slopes, slopes[:, :adapted].sum(1, keepdim=True)], 1)
-    vectors = torch.cat([outputs[:, :1], slopes, terms[:, :, 0]], dim=1)
-    return Directions(("output", *names, *["shared"] * bool(p.shared)), vectors, changes[:, -1])
+    if len(adapters) > 1:  # a wrong scale is mostly that of all of an adapter's terms, and shows more in their sum
+        slopes = torch.cat([slopes, slopes[:, : len(adapters)].sum(1, keepdim=True)], 1)
+    return Directions(terms, torch.cat([outputs[:, :1], slopes, shares[:, :, 0]], dim=1), changes[:, -1])
 
 
 class _Nudged(Arithmetic):
     """The first copy is exact, the last has no adapters, and each one between has one term a little larger."""
 
-    def __init__(self, names: list[str]) -> None:
-        super().__init__(len(names) + 2, torch.float64)
-        self.names = names
+    def __init__(self, terms: tuple[Term, ...]) -> None:
+        self.copies, self._terms = len(terms) + 2, terms
 
-    def term(self, name: str, value: Tensor) -> Tensor:
-        gains = [1.0, *(1 + _NUDGE * (name == other) for other in self.names), float(not name.endswith(".adapter"))]
+    def term(self, term: Term, value: Tensor) -> Tensor:
+        if term not in self._terms:
+            return value
+        gains = [1.0, *(1 + _NUDGE * (term == other) for other in self._terms), float(term.kind != "adapter")]
         return value * value.new_tensor(gains)[:, None]

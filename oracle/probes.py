@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moecheck.core.problem import Problem
-from moecheck.oracle.copies import Arithmetic, expert_terms
-from moecheck.oracle.pairs import Pairs
+from moecheck.oracle.formula import Arithmetic, Site, expert_terms
+from moecheck.oracle.matmuls import Matmul, times
+from moecheck.oracle.subject import Subject
 
 _BITS = 8  # of bfloat16, the coarsest format that a sum is kept in
 # A probe's outputs are multiples of 2⁻⁸ of their row's largest sum. Scaling to FP8 and back is inexact in float32,
@@ -14,14 +14,15 @@ PROBE_GRID = 2.0**-16
 _OPEN_GATE = 24  # from here on a sigmoid or erf is 1 in float32
 
 
-def probe_steps(p: Problem) -> Tensor | None:
-    """[T, 1]: how close to the truth each row must be, if `p` is an exact probe. Else None."""
-    plain_formula = not p.rank and all(q.bias is None for q in p.projections.values())
-    plain_formula &= p.activation.name in ("silu", "gelu") and p.shared is None and not p.weight_on_input
-    if not plain_formula or not p.x.numel() or not _one_product(p.x):
+def probe_steps(s: Subject) -> Tensor | None:
+    """[T, 1]: how close to the truth each row must be, if `s` is an exact probe. Else None."""
+    if len(s.projections) < 3 or not s.activation or not s.activation.formula.holds_exact_probes:
+        return None
+    has_more = s.rank or s.shared or s.weighted == "input" or any(q.bias is not None for q in s.projections.values())
+    if has_more or not s.x.numel() or not _one_product(s.x):
         return None
     watch = _Watch()
-    terms = expert_terms(p, Pairs.of(p), watch)[:, :, 0]
+    terms = expert_terms(s, watch)[:, :, 0]
     # Multiples of one step whose sizes add up to at most 2⁸ steps give exact sums in any order.
     bound = terms.abs().sum(1).amax(1, keepdim=True)
     in_steps = terms / torch.exp2(bound.clamp(min=1e-30).log2().ceil() - _BITS)[:, None]
@@ -36,25 +37,21 @@ def _one_product(v: Tensor) -> bool:
 
 
 class _Watch(Arithmetic):
-    def __init__(self) -> None:
-        super().__init__(1, torch.float64)
-        self.exact = True
+    exact = True
 
-    def round(self, place: str, value: Tensor, grid: str) -> Tensor:
-        if grid == "gate":
+    def round(self, site: Site, value: Tensor) -> Tensor:
+        if site.grid == "gate":
             self.exact &= bool(((value == 0) | (value >= _OPEN_GATE)).all())
-        if place == "hidden":
+        if site.place == "hidden":
             self.exact &= _one_product(value)
-        if place != "activation":
-            self._must_fit(value)
-        return value
+        return self._fitting(value)
 
-    def multiply(self, v: Tensor, w: Tensor, place: str | None) -> Tensor:
-        self._must_fit(w)
-        return v @ w.T
+    def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
+        return matmul((v, lambda rows, matrices: times(rows, self._fitting(matrices))))[0]
 
-    def _must_fit(self, value: Tensor) -> None:
+    def _fitting(self, value: Tensor) -> Tensor:
         """Few enough bits that the product of two such values is exact too, in both 16-bit formats."""
         fraction, exponent = torch.frexp(value)
         whole = (fraction * 16 - (fraction * 16).round()).abs() < 1e-9
         self.exact &= bool((whole & (exponent.abs() < 14)).all())
+        return value

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck import reference
 from moecheck.core.error_scales import MAP_STEPS, Z_BINS, Z_RANGE
 from moecheck.oracle.accuracy import figure
-from moecheck.oracle.pieces import Subject
+from moecheck.oracle.subject import Subject
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_EXPERTS, _MOST_COUNTED = 48, 96, 128, 2**16
 
@@ -23,8 +22,7 @@ def profile(p: Subject, z: Tensor, limit: float, predicted: Tensor) -> dict[str,
     levels = (128 + MAP_STEPS * (cells / limit).log2()).ceil().clamp(0, 255).to(torch.uint8)
 
     squares = (torch.linalg.vector_norm(z, dim=1).square() / H).cpu()
-    slots = reference.token_slots(p.token_slot, p.slot_enabled).cpu().long()
-    ids = torch.where(reference.local_ids(p.topk_ids, p.expert_map) >= 0, p.topk_ids, -1).cpu().long()
+    slots, ids = p.slots.cpu(), p.global_ids.cpu()
     by_expert = _rms_by(ids[ids >= 0], squares[:, None].expand_as(ids)[ids >= 0])
     expert_step = _step(len(by_expert), _MOST_EXPERTS)
     return {

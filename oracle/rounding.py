@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moecheck.core.case import FP8_BLOCK
-from moecheck.core.formats import FP8_MAX, TORCH_DTYPES, spread_scales
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.precision import Precision
-from moecheck.core.problem import Projection
 
 U32 = 2.0**-24
 # A GPU's fast exponential, division and erf are each good to about two units in the last place of float32.
@@ -25,18 +23,19 @@ class Contract:
 
     precision: Precision
     dtype: torch.dtype
-    fp8_activations: bool = False
     shrink_parts: int = 1  # the ranks that each shrink a slice of I for a fully sharded down adapter, and add up
 
     def declares(self, place: str) -> bool:
         return place in self.precision.rounds
 
     def format_at(self, place: str) -> torch.dtype:
-        if place == "output":
-            return self.dtype
-        if not self.declares(place):
-            return torch.float32
-        return TORCH_DTYPES.get(self.precision.intermediates or "", self.dtype)
+        if place in self.precision.rounds:
+            return TORCH_DTYPES.get(self.precision.intermediates or "", self.dtype)
+        return self.dtype if place == "output" else torch.float32
+
+    @property
+    def allows_tanh_sigmoid(self) -> bool:
+        return self.declares("tanh_sigmoid") or self.declares("approximate_tanh")
 
     def variance(self, place: str, squared: Tensor) -> Tensor:
         """The most that rounding adds at `place`, for values whose squares are given.
@@ -44,18 +43,18 @@ class Contract:
         The error is uniform within half a step either way. Half a step is at most u·|v|, which gives
         (u·v)²/3; among subnormals the step is fixed. GPUs may flush all but float16's to zero.
         """
-        info = torch.finfo(self.format_at(place))
-        smallest = info.tiny * (info.eps / 2 if self.format_at(place) == torch.float16 else 1)
-        return (squared * (info.eps / 2) ** 2).clamp_(min=smallest**2).div_(3)
+        info = torch.finfo(to := self.format_at(place))
+        smallest = info.tiny * (info.eps / 2 if to == torch.float16 else 1)
+        return (squared * (info.eps**2 / 12)).clamp_(min=smallest**2 / 3)
 
-    def drift(self, terms: int, base: bool) -> float:
+    def drift(self, terms: int, has_fp8_inputs: bool) -> float:
         """The relative bias that summing `terms` products may have, as a standard deviation.
 
         Tensor cores cut each product to 25 bits of the running sum, losing 2⁻²⁶ of it on average, and the
-        running sum averages half the total. TF32 cuts both operands to 11 bits, losing 2⁻¹¹ of each. The
-        `base` matmul on FP8 inputs keeps 13 bits, not 25, for as long as its sum stays on the tensor cores.
+        running sum averages half the total. TF32 cuts both operands to 11 bits, losing 2⁻¹¹ of each. A
+        matmul on FP8 inputs keeps 13 bits, not 25, for as long as its sum stays on the tensor cores.
         """
-        fp8 = min(terms, self.precision.fp8_span) * 2.0**-15 if base and self.fp8_activations else 0
+        fp8 = min(terms, self.precision.fp8_span) * 2.0**-15 if has_fp8_inputs else 0
         return terms * 2.0**-27 + fp8 + (2.0**-10 if self._tf32 else 0)
 
     def scatter(self, terms: int) -> float:
@@ -102,17 +101,3 @@ class Contract:
     @property
     def _tf32(self) -> bool:
         return self.precision.tf32 and self.dtype == torch.float32
-
-
-def fp8_input_scales(v: Tensor, q: Projection) -> Tensor:
-    """The scale with which each element of `v` [..., in] is rounded to FP8 for `q`."""
-    size = v.abs()
-    if q.scales is not None and q.scales.shape[2] > 1:
-        blocks = torch.nn.functional.pad(size, (0, -v.shape[-1] % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
-        return spread_scales(blocks.amax(-1), -1, v.shape[-1]) / FP8_MAX
-    return size.amax(-1, keepdim=True) / FP8_MAX
-
-
-def fp8_variance(v: Tensor, q: Projection) -> Tensor:
-    """E4M3 has u = 2⁻⁴, and half its smallest step is 2⁻¹⁰."""
-    return torch.maximum(v.abs() * 2.0**-4, fp8_input_scales(v, q) * 2.0**-10).square() / 3

@@ -91,4 +91,5 @@ def _could_be_chosen(router: Router, low: Tensor, high: Tensor, ids: Tensor) -> 
 
 def _fail(wrong: Tensor, what: str, test: str) -> Verdict:
     tokens = tuple(torch.where(wrong)[0].tolist())
-    return Verdict("fail", f"tokens {name_indices(tokens)} {what}", test, tokens)
+    output = "topk_weights" if test == "weights" else "topk_ids"
+    return Verdict("fail", f"tokens {name_indices(tokens)} {what}", test, tokens, output=output)

@@ -8,8 +8,8 @@ import torch
 from moecheck.core.chunks import SAMPLED_TOKENS, is_sampled
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-from moecheck.oracle.layer import Expectation, expect, wrong_form
-from moecheck.oracle.verdict import Verdict
+from moecheck.oracle.expectation import Expectation, expect
+from moecheck.oracle.verdict import Verdict, wrong_form
 
 _RUN = 16  # neighbouring tokens taken at each edge
 
@@ -36,14 +36,14 @@ class SampledExpectation:
         self._problem, self._precision, self._tokens = p, precision, sampled_tokens(p)
         self._sample = self._expect(self._tokens)
 
-    def judge(self, output: Any, diagnose: bool = True, measure: bool = True) -> Verdict:
-        if fault := wrong_form(output, self._problem.x):
-            return Verdict("fail", fault, "form", cause="form")
+    def judge(self, output: Any, **options: bool) -> Verdict:
+        if (fault := wrong_form(output, self._problem.x)) is not None:
+            return fault
         tokens, expectation = self._tokens, self._sample
         if strays := torch.where(~output.sum(1, dtype=torch.float32).isfinite())[0][:_RUN].tolist():
             tokens = sorted({*tokens, *strays})
             expectation = self._expect(tokens)
-        verdict = expectation.judge(output[tokens], diagnose, measure)
+        verdict = expectation.judge(output[tokens], **options)
         reason = f"{verdict.reason} A sample of {len(tokens)} of the {len(output):,} tokens was judged.".strip()
         return replace(verdict, reason=reason, tokens=tuple(tokens[t] for t in verdict.tokens), sampled=len(tokens))
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moecheck.core.chunks import WITNESSES
+
 FALSE_ALARM_RATE = 1e-6  # nominal, for one verdict
 _RATE = FALSE_ALARM_RATE / 7  # for elements, and for each of three kinds of group and three kinds of fit
 # A witness has about twelve roundings of like size. A kernel that orders its steps otherwise may have three more.
@@ -54,6 +56,17 @@ def group_limits(grams: Tensor, groups: int) -> Tensor:
     return (mean + torch.maximum(excess, mean * _MODEL_ERROR)).clamp(min=2 * t)
 
 
+def least_group_limits(means: Tensor, elements: Tensor | int, groups: int) -> Tensor:
+    """A lower bound on `group_limits`, from the witnesses' mean Σz² alone.
+
+    The tail is lightest if all the n `elements` are independent and alike. The root of x − ln(1 + x) = g = 2t/n
+    lies above √(2g) + g/2.
+    """
+    t = math.log(max(1, groups) / _RATE)
+    goal = 2 * t / torch.as_tensor(elements, device=means.device)
+    return (means * (1 + ((2 * goal).sqrt() + goal / 2).clamp(min=_MODEL_ERROR))).clamp(min=2 * t)
+
+
 def _top_share(others: Tensor) -> Tensor:
     """‖C‖/√(tr C²), from Gram matrices with no diagonal, scaled to a norm of 1.
 
@@ -68,20 +81,18 @@ def _top_share(others: Tensor) -> Tensor:
     return (seen + (seen.square() - 4 * (1 - seen.square()) / W).clamp(min=0).sqrt()) / 2
 
 
-def fit_limits(projections: Tensor, norms: Tensor, fits: int) -> Tensor:
-    """The largest |z·d| that correct rounding gives, from the witnesses' [n, W] and the lengths of d, [n].
+def fit_limits(scatter: Tensor, norms: Tensor, fits: int) -> Tensor:
+    """The largest |z·d| that correct rounding gives, from the witnesses' rms of it and the lengths of d.
 
-    Their rms is an estimate from W samples, so the tail is Student's. By Mills' ratio, for W = 64 and a ≥ 6,
+    That rms is an estimate from W samples, so the tail is Student's. By Mills' ratio, for W = 64 and a ≥ 6,
     P(|T| > a) ≤ (1 + a²/W)^(−W/2) / 5.9. The floor keeps a lucky set of witnesses from promising less than half
     the budget.
     """
-    W = projections.shape[-1]
-    multiple = max(6, math.sqrt(W * ((max(1, fits) / _RATE / 5.9) ** (2 / W) - 1)))
-    return multiple * torch.maximum(projections.square().mean(-1).sqrt(), norms / 2).clamp(min=1e-300)
+    multiple = max(6, math.sqrt(WITNESSES * ((max(1, fits) / _RATE / 5.9) ** (2 / WITNESSES) - 1)))
+    return multiple * torch.maximum(scatter, norms / 2).clamp(min=1e-300)
 
 
 def worst(scores: list[Scores]) -> tuple[float, Scores, int]:
     """The largest ratio, with its test and its place there."""
-    peaks = [(each.ratios.max(0), each) for each in scores if len(each.ratios)]
-    (value, index), test = max(peaks, key=lambda peak: float(peak[0].values))
-    return float(value), test, int(index)
+    value, test = max(((float(each.ratios.max()), each) for each in scores if len(each.ratios)), key=lambda p: p[0])
+    return value, test, int(test.ratios.argmax())

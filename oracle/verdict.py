@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -27,12 +29,24 @@ class Verdict:
     # If no formula explains a failure but a looser contract would cover it: that contract, and the error over σ.
     looser_contract: str = field(default="", repr=False, compare=False)
     residual: Any = field(default=None, repr=False, compare=False)
+    code: str = field(default="", repr=False, compare=False)  # why it is inconclusive, where `reason` also says on what
+    output: str = field(default="", repr=False, compare=False)  # the name of the wrong one, if there are several
 
     def __bool__(self) -> bool:
         return self.status == "pass"
 
     def __str__(self) -> str:
         return f"{self.status}: {self.reason}" if self.reason else self.status
+
+
+def wrong_form(output: Any, like: Tensor) -> Verdict | None:
+    """A failure, unless `output` is a tensor of the kind of `like`."""
+    if not isinstance(output, Tensor):
+        return Verdict("fail", f"The target returned {type(output).__name__}, not a tensor.", "form", cause="form")
+    for name in ("shape", "dtype", "device", "layout"):
+        if (got := getattr(output, name)) != (wanted := getattr(like, name)):
+            return Verdict("fail", f"The output's {name} is {got}; it must be {wanted}.", "form", cause="form")
+    return None
 
 
 def name_indices(indices: Sequence[int], most: int = 8) -> str:

@@ -1,10 +1,11 @@
 """The layer as a formula: plain PyTorch in float64, one expert at a time."""
 
 from moecheck.reference.aligning import align
-from moecheck.reference.experts import activate, combine, layer, local_ids, project, token_slots, weight
+from moecheck.reference.experts import activate, combine, layer, local_ids, project, token_slots
 from moecheck.reference.mxfp4 import dequantize
 from moecheck.reference.routing import route
 from moecheck.reference.stages import adapter_terms, combine_local, project_pairs
+from moecheck.reference.weights import weight
 
 __all__ = [
     "activate",

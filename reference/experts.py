@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.formats import spread_scales
 from moecheck.core.problem import Problem, Projection
-from moecheck.reference.mxfp4 import dequantize
+from moecheck.reference.weights import weight
 
 
 def layer(p: Problem) -> Tensor:
@@ -41,23 +40,13 @@ def project(projection: Projection, e: int, v: Tensor, slot: Tensor) -> Tensor:
 
 
 def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
-    """The formulas are in `Activation`."""
+    """The formulas are in core/formulas.py."""
     return activation(None if gate is None else gate.double(), up.double())
 
 
 def combine(outputs: Tensor, topk_weights: Tensor) -> Tensor:
     """The weighted sum of each token's expert outputs: [T, k, H] to [T, H]."""
     return torch.einsum("tkh,tk->th", outputs.double(), topk_weights.double())
-
-
-def weight(projection: Projection, e: int) -> Tensor:
-    """Local expert `e`'s weight, [out, in]."""
-    if projection.scales is None:
-        return projection.weight[e].double()
-    if projection.format == "fp8":
-        _, out, n = projection.shape
-        return projection.weight[e].double() * spread_scales(spread_scales(projection.scales[e], 0, out), 1, n).double()
-    return dequantize(projection.weight[e], projection.scales[e])
 
 
 def local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:

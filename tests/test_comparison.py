@@ -14,6 +14,7 @@ import yaml
 from moecheck import Case, Supports, reference
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.faults import FAULTS
+from moecheck.harness.operations import OPERATIONS
 from moecheck.harness.run_case import prepare_check, run_case
 from moecheck.harness.timing import timed
 from moecheck.records.result import Result
@@ -63,9 +64,10 @@ def test_other_revisions_with_the_same_code_are_not_compared(before, compared):
 
 def test_a_reordered_sum_is_no_regression_in_20_seeds(compared):
     for seed in range(20):
-        examinations, runs = [prepare_check(case, "cpu") for case in some_cases(seed)[seed % 2 :: 2]], []
+        checks = [prepare_check(case, OPERATIONS["layer"], "cpu") for case in some_cases(seed)[seed % 2 :: 2]]
+        runs = []
         for kernel in (Kernel, Reordered):
-            verdicts = [(each.case, each.run(FunctionTarget(lambda p, k=kernel: k(p)(p)))) for each in examinations]
+            verdicts = [(each.case, each.run(FunctionTarget(lambda p, k=kernel: k(p)(p)))) for each in checks]
             runs.append([Result(case, v.status, accuracy=v.accuracy, digest=v.digest) for case, v in verdicts])
         assert compared(*runs).data["comparison"]["status"] == "no regression"
     assert runs[0][-1].digest != runs[1][-1].digest

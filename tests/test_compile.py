@@ -8,7 +8,7 @@ import torch
 from triton.compiler import make_backend
 
 from moecheck import PRESETS, AlignProblem, Case, Unsupported, build, optimized
-from moecheck.core.case import FP8_FORMATS
+from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.optimized import cards, nvrtc, stages
 from moecheck.optimized.align_cuda import compile_align
 from moecheck.optimized.tiling import Tile, choose_tiling

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from moecheck import Case, RouteProblem, Supports, reference
-from moecheck.core.case import ALL_ACTIVATIONS, VALUES, WEIGHT_FORMATS
+from moecheck.core.case import VALUES
+from moecheck.core.formats import WEIGHT_FORMATS
+from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.search.space import Space

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moecheck import Case, InputError, build, reference
-from moecheck.inputs.random_stream import Stream
+from moecheck.core.random_stream import Stream
 from moecheck.runs.standard import STANDARD_CASES
 
 RICH = Case(40, 96, 64, 9, 3, bias=True, ranks=(4, 12, 1), disabled=(1,), routing="skewed", values="outliers", seed=5)

@@ -76,7 +76,7 @@ def test_a_store_beside_an_input_is_seen(shift, device, budget):
     result = run_case(CASE, FunctionTarget(strays), device, budget)
     assert (result.status, result.signature) == ("fail", "out of bounds")
     line = copy_kernel.fn.__code__.co_firstlineno + 3
-    assert ("outside its input x" if device.type == "cuda" else f"test_examination.py:{line}") in result.reason
+    assert ("outside its input x" if device.type == "cuda" else f"test_harness.py:{line}") in result.reason
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moecheck import interpreter
-from moecheck.core.formats import decode_mxfp4
+from moecheck.core.formats.mxfp4 import decode_mxfp4
 
 pytestmark = pytest.mark.filterwarnings("ignore:Logical operators", "ignore:builtin m.. on non-scalar")
 

@@ -8,7 +8,6 @@ import torch
 
 from moecheck import PRESETS, InputError, optimized
 from moecheck.harness.run_case import run_case
-from moecheck.records.tally import reason_in_general
 from moecheck.system.host import free_host_bytes, parse_bytes
 from moecheck.system.memory import MemoryBudget, TooLarge
 
@@ -47,7 +46,7 @@ def test_what_can_never_fit_is_skipped_with_its_bytes(small):
     result = run_case(PRESETS["kimi-k2"].case(1), optimized.TARGET, torch.device("cpu"), small)
     assert (result.status, result.declined) == ("skip", False)
     assert "GiB; the memory budget is 100 B" in result.reason
-    assert reason_in_general(result.reason) == "needs more than the memory budget of 100 B"
+    assert result.code == "too large"
 
 
 def test_sizes_are_parsed():

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from moecheck import Case, InputError, Precision, Supports, assert_correct, build, expect, judge, reference
-from moecheck.core.case import FP8_FORMATS
+from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.fuzz.faults.correct import Eager, Fused
-from moecheck.oracle import layer as oracle_layer
+from moecheck.oracle import expectation as oracle_layer
 from moecheck.oracle.statistics import FALSE_ALARM_RATE, group_limits
 from moecheck.oracle.verdict import name_indices
 from moecheck.runs.standard import STANDARD_CASES

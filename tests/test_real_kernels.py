@@ -9,7 +9,7 @@ from moecheck import Case, Precision, build, expect, judge
 from moecheck.core.precision import USUAL_PLACES
 from moecheck.fuzz.faults.correct import SerialSplitK, TanhSigmoid
 from moecheck.inputs.generate import later_call
-from moecheck.oracle import panel
+from moecheck.oracle import statistics
 from moecheck.runs import real_kernels
 from moecheck.targets import stock
 from moecheck.targets.torch_loop import TorchLoop
@@ -73,7 +73,8 @@ def test_tokens_whose_errors_all_underflow_leave_the_limits_finite(device):
 
 def test_a_limit_that_is_not_finite_neither_fails_nor_passes(monkeypatch):
     p = build(Case(4, 32, 32, 2, 1))
-    monkeypatch.setattr(panel, "group_limits", lambda grams, _: torch.full(grams.shape[:1], torch.nan))
+    monkeypatch.setattr(statistics, "group_limits", lambda grams, _: torch.full(grams.shape[:1], torch.nan))
+    monkeypatch.setattr(statistics, "least_group_limits", lambda means, *_: means * torch.nan)
     expectation = expect(p)
     assert expectation.judge(TorchLoop(p)(p)).status == "inconclusive"
     assert expectation.judge(torch.zeros_like(p.x)).status == "fail"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moecheck import AlignProblem, Case, build, reference
-from moecheck.core.formats import decode_mxfp4
+from moecheck.core.formats.mxfp4 import decode_mxfp4
 
 CASE = Case(12, 64, 128, 6, 3, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(3, 8))
 

@@ -8,7 +8,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from moecheck import Activation, Problem, Projection, reference
-from moecheck.core.formats import decode_mxfp4
+from moecheck.core.formats.mxfp4 import decode_mxfp4
 from tests.families import FAMILIES, E, H, I, moe_block, small_model
 
 RANKS, ALPHA, T = (4, 7), 6, 30

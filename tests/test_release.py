@@ -17,7 +17,7 @@ from moecheck import Case, Report, build, reference
 from moecheck.cli import _app
 from moecheck.core.tensors import named_tensors
 from moecheck.harness.loading import registered_targets
-from moecheck.harness.stage_check import STAGES
+from moecheck.harness.operations import OPERATIONS
 from tests.commands import results
 
 RELEASE = Path(__file__).parent / "release"
@@ -65,7 +65,7 @@ def test_its_targets_have_the_same_names():
 def test_its_cases_keep_their_ids_and_tensors():
     for line in map(json.loads, (RELEASE / "cases.jsonl").read_text().splitlines()):
         case = Case.from_dict(line["case"])
-        problem = build(case) if case.stage == "layer" else STAGES[case.stage].problem(case, torch.device("cpu"))
+        problem = OPERATIONS[case.stage].problem(case, torch.device("cpu"))
         digest = hashlib.sha256()
         for name, tensor in sorted(named_tensors(problem)):
             digest.update(name.encode())

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moecheck import Case, InputError, Precision, Stage, Supports, Verdict, build, load_target, reference
-from moecheck.core.case import STAGE_FIELDS
+from moecheck.core.case import STAGES
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.shrinking import shrink
 from moecheck.fuzz.strategies import cases
 from moecheck.harness.loading import as_target
+from moecheck.harness.operations import OPERATIONS
 from moecheck.harness.run_case import run_case
-from moecheck.harness.stage_check import STAGES
 from moecheck.runs.planning import plan
 
 
@@ -74,7 +74,7 @@ def test_our_kernels_pass_alone(stage, device, budget):
     assert [f"{each.case}: {each.reason}" for each in results if each.status != "pass"] == []
 
 
-@pytest.mark.parametrize("stage", STAGE_FIELDS)
+@pytest.mark.parametrize("stage", STAGES)
 @settings(max_examples=15)
 @given(data=st.data())
 def test_a_right_stage_is_never_rejected(stage, data, device, budget):
@@ -179,4 +179,4 @@ def test_what_a_stage_does_not_read_is_refused():
         plan(Pins(fields={"hidden": 64}), "cpu", supports=target("route").supports)
     with pytest.raises(InputError, match="must be a Stage, or one of route"):
         FunctionTarget(print, stage="sort")
-    assert set(STAGES) == set(STAGE_FIELDS)
+    assert set(OPERATIONS) == {"layer", *STAGES}

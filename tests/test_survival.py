@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from moecheck import Case
-from moecheck.core.case import Split
+from moecheck.core.case_parts import Split
 from moecheck.harness.worker import Worker
 from tests.commands import BAD, ROOT, results, start
 

@@ -12,14 +12,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from moecheck.core.case import Case, parse_json
+from moecheck.core.case import Case
 from moecheck.core.errors import InputError
+from moecheck.core.parsing import parse_json
 from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.resuming import fingerprint, obstacle, saved_cases
 from moecheck.fuzz.campaign.scheduler import Scheduler
 from moecheck.fuzz.campaign.settings import Settings
 from moecheck.fuzz.investigating import investigate
 from moecheck.fuzz.neighbours import Run
+from moecheck.harness.memory_estimate import most_workers
 from moecheck.records.finding import Finding
 from moecheck.records.result import Detail, Result
 from moecheck.records.run_folder import Record, read_description, read_findings, read_results, write_json
@@ -44,7 +46,10 @@ class _Stopped(Exception):
 
 
 class Campaign:
-    """`notify` gets a line of news, on any thread. With `resume` false, a run in the folder is set aside."""
+    """`notify` gets a line of news, on any thread. With `resume` false, a run in the folder is set aside.
+
+    Workers past the first `sure` start only if the device turns out to have room for them.
+    """
 
     def __init__(
         self,
@@ -54,7 +59,9 @@ class Campaign:
         workers: Sequence[Runner],
         resume: bool = True,
         notify: Callable[[str], None] = lambda _: None,
+        sure: int | None = None,
     ) -> None:
+        self.worker_count = self._sure = min(sure or len(workers), len(workers))
         self.settings, self.account, self.record, self._workers = settings, account, record, workers
         self._resume, self._notify = resume, notify
         self.scheduler: Scheduler | None = None
@@ -94,6 +101,10 @@ class Campaign:
             worker.kill()
 
     def _work(self, number: int, worker: Runner) -> None:
+        while number >= self._sure and self.scheduler is None and not self._stopping.wait(0.05):
+            pass
+        if number >= self.worker_count:
+            return
         try:
             with worker:
                 with self._lock:
@@ -124,7 +135,9 @@ class Campaign:
             raise InputError(f"seed in {folder / 'run.json'} must be an integer")
         facts |= {"seed": old["seed"], "started": old.get("started"), "code": old["code"] | facts["code"]}
         facts["settings"]["seed"], facts["max_cases"] = old["seed"], self.account.limits.max_cases
-        scheduler = Scheduler(settings, old["seed"], info, len(self._workers), self.account)
+        room = most_workers(info["device_type"], info["memory"])
+        self.worker_count = max(self._sure, min(len(self._workers), room))
+        scheduler = Scheduler(settings, old["seed"], info, self.worker_count, self.account)
 
         done: set[Case] = set()
         if "settings" in old:
@@ -181,7 +194,7 @@ class Campaign:
             has_time = seconds > limits.shrink_time / 8 or not limits.shrink_time
             suspect = findings.waiting[0] if findings.waiting and has_time and not self._investigating else None
             self._investigating |= suspect is not None
-            job = None if suspect or time.monotonic() >= self._deadline else scheduler.next()
+            job = None if suspect or time.monotonic() >= self._deadline else scheduler.next(number)
 
         def run(case: Case, detail: Detail, index: int | None = None) -> Result:
             note = self.record.folder / "running" / f"{number}.json"

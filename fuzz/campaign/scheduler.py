@@ -1,7 +1,7 @@
 """What a campaign runs next, and how much memory each case gets."""
 
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from moecheck.fuzz.campaign.account import Account
 from moecheck.fuzz.campaign.resuming import Numbers
 from moecheck.fuzz.campaign.settings import Settings
 from moecheck.fuzz.search.space import Space
-from moecheck.fuzz.search.steering import Steering, numbered_case, survey
+from moecheck.fuzz.search.steering import FAMILY, Steering, numbered_case, survey
 from moecheck.harness.memory_estimate import PROCESS_BYTES
 from moecheck.records.result import Result
 from moecheck.system.host import parse_bytes
@@ -52,13 +52,22 @@ class Scheduler:
         self._steering = Steering(self._space, self.size, seed, account.coverage, required) if settings.steer else None
         self.numbers = Numbers(settings.shard)
         self.first: deque[tuple[Case, int | None]] = deque()
+        self._taken: dict[int, deque[int]] = defaultdict(deque)  # numbers that each worker has still to run
+        self._keeps_families = device_type == "cuda" and not settings.steer
 
-    def next(self) -> tuple[Case, int | None] | None:
+    def next(self, worker: int) -> tuple[Case, int | None] | None:
         if self.first:
             return self.first.popleft()
-        index = self.numbers.take(self._account.limits.max_cases)
-        if index is None:
+        taken, most = self._taken[worker], self._account.limits.max_cases
+        if not taken and (index := self.numbers.take(most)) is not None:
+            taken.append(index)
+            # One worker gets all the cases that share their kernels, or several would compile those at once.
+            end = min(index - index % FAMILY + FAMILY, most or index + FAMILY)
+            while self._keeps_families and (index := self.numbers.take(end)) is not None:
+                taken.append(index)
+        if not taken:
             return None
+        index = taken.popleft()
         if self._steering:
             return self._steering.next(index, self._appeal), index
         return numbered_case(self._space, self.size, self._seed, index), index

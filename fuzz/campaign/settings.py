@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from moecheck.core.case import MAX_WORLD
+from moecheck.core.case_parts import MAX_WORLD
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.fuzz.search.steering import SIZES

@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moecheck.core.formats import FP8, FP8_MAX, mxfp4_codes
+from moecheck.core.dtypes import FP8
+from moecheck.core.formats.fp8 import FP8_MAX
+from moecheck.core.formats.mxfp4 import mxfp4_codes
 from moecheck.core.problem import Problem, Projection
 from moecheck.fuzz.faults.catalog import planted
 from moecheck.fuzz.faults.model import Batch, Model

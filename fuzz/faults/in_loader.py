@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from moecheck.core.case import AdapterFile
+from moecheck.core.case_parts import AdapterFile
 from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem
 from moecheck.fuzz.faults.catalog import planted

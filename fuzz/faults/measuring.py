@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moecheck import interpreter, reference
 from moecheck.core.case import Case
+from moecheck.core.operation import Operation
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault
@@ -67,12 +68,12 @@ def runs_on(fault: Fault, device: str) -> bool:
 
 def on_cases(name: str, cases: tuple[Case, ...], device: str) -> list[Result]:
     """What `moecheck check` would say of that fault, case by case."""
-    return [try_case(case, FAULTS[name].target, lambda of: _check(of, device)) for case in cases]
+    return [try_case(case, FAULTS[name].target, functools.partial(_check, device=device)) for case in cases]
 
 
 @functools.lru_cache(maxsize=256)
-def _check(case: Case, device: str) -> Check:
-    return prepare_check(case, device)
+def _check(case: Case, operation: Operation, device: str) -> Check:
+    return prepare_check(case, operation, device)
 
 
 def on_random_case(seed: int, names: tuple[str, ...], device: str) -> list[Sighting]:

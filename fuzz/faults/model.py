@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moecheck.core.case import FP8_BLOCK, INDEX_LAYOUTS, WEIGHT_FORMATS, Case
-from moecheck.core.formats import FP8, FP8_MAX
+from moecheck.core.case import INDEX_LAYOUTS, Case
+from moecheck.core.dtypes import FP8
+from moecheck.core.formats import WEIGHT_FORMATS
+from moecheck.core.formats.fp8 import FP8_BLOCK, FP8_MAX
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.target import Supports
 
@@ -27,7 +29,7 @@ class Batch:
 class Model:
     """An unfused kernel such as vLLM's: float32 within a launch, the dtype of `x` between launches."""
 
-    supports = Supports(weight_formats=WEIGHT_FORMATS, fp8_activations=True, indices=INDEX_LAYOUTS)
+    supports = Supports(weight_formats=tuple(WEIGHT_FORMATS), fp8_activations=True, indices=INDEX_LAYOUTS)
     rounds = frozenset({"bias", "product", "shrink", "expand", "gate_up", "hidden", "down", "weighted"})
     twin: type
 
@@ -129,8 +131,10 @@ class Model:
             return step(0.5 * gate * step(1 + step(torch.erf(step(gate * 0.5**0.5))))) * up
         if f.curve == "silu":
             return step(gate * step(self.sigmoid(gate))) * up
-        gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
-        return step(gate * step(self.sigmoid(step(f.alpha * gate)))) * step(up + 1)
+        if f.curve == "swiglu_oai":
+            gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
+            return step(gate * step(self.sigmoid(step(f.alpha * gate)))) * step(up + 1)
+        return f.gating(gate, up)  # any other in one step
 
     def sigmoid(self, argument: Tensor) -> Tensor:
         return 1 / (1 + torch.exp(-argument))

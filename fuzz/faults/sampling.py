@@ -5,7 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from moecheck.core.case import ACTIVATIONS, FP8_FORMATS, Case
+from moecheck.core.case import Case
+from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.supports import DEFAULT_ACTIVATIONS
 
 _T = TypeVar("_T")
 
@@ -62,7 +64,7 @@ def _ordinary(draw: _Draws, seed: int) -> Case:
         top_k=min(experts, draw.among(1, 2, 2, 3, 4)),
         dtype=draw.among("bfloat16", "bfloat16", "bfloat16", "float16", "float16", "float32"),
         weight_format=weight_format,
-        activation=draw.among("silu", *ACTIVATIONS),
+        activation=draw.among("silu", *DEFAULT_ACTIVATIONS),
         bias=draw.chance(0.4),
         ranks=ranks,
         disabled=tuple(slot for slot in range(1, len(ranks)) if draw.chance(0.2)),

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from moecheck.core.case import OPT_INS, Case, Split
+from moecheck.core.case import FLAGS, LISTED, Case
+from moecheck.core.case_parts import Split
 from moecheck.core.chunks import CHUNK_TOKENS
 
 Feature = tuple[str, str]
@@ -16,10 +17,8 @@ Pair = tuple[Feature, Feature]
 def features(case: Case) -> dict[str, str]:
     """One value for each feature that applies to the case."""
     T, H, I, E, k, split = case.tokens, case.hidden, case.intermediate, case.experts, case.top_k, case.split or Split()
-    found = {
-        name: getattr(case, name) for name in ("dtype", "weight_format", "activation", "routing", "values", "indices")
-    }
-    found |= {name: "yes" if getattr(case, name) else "no" for name in ("bias", *OPT_INS)}
+    found = {name: getattr(case, name) for name in (*LISTED, "routing", "values")}
+    found |= {name: "yes" if getattr(case, name) else "no" for name in FLAGS}
     found |= {
         "tokens": _band(T, 0, 1, 2, 16, 64, 256),
         "hidden": _edge(H),

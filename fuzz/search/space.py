@@ -5,18 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moecheck.core.case import (
-    DTYPES,
-    MAX_WORLD,
-    OPT_INS,
-    PROJECTIONS,
-    ROUTERS,
-    ROUTINGS,
-    VALUES,
-    Case,
-    Split,
-    unused_fields,
-)
+from moecheck.core.case import FIELDS, LISTED, RARELY, VALUES, Case, unused_fields
+from moecheck.core.case_parts import MAX_WORLD, Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.errors import InputError
 from moecheck.core.resizing import Resizer
@@ -49,11 +39,8 @@ _EXPERTS = (2, 4, 8, 1, 3, 4, 5, 7, 8, 16, 17, 32, 33, 64, 127, 128, 256, 257, 3
 _TOP_K = (1, 2, 2, 3, 4, 5, 6, 7, 8, 10, 16)
 _SLOTS = (0, 0, 1, 1, 2, 2, 3, 4, 6, 8, 31, 32)
 _RANKS = (8, 1, 2, 3, 4, 15, 16, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256)
-_BLOCK_SIZES = (16, 16, 32, 64, 128, 8, 1, 48, 256)
-_RARELY = (False, False, False, False, True)
+_ODDS_OF_OWN = 6  # a target's own activation is drawn twice as often as a built-in one
 _SEEDS = range(2**16)
-# exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
-LOGIT_SHIFTS = (100, -110)
 
 
 @dataclass(frozen=True)
@@ -94,10 +81,24 @@ class Space(Resizer):
         return max(peak_bytes(case, device_type) for device_type in self.device_types)
 
     @functools.cached_property
+    def options(self) -> dict[str, Sequence[Any]]:
+        """What is drawn for each field of `_kinds`: its declared draws, as far as the target takes them."""
+        found: dict[str, Sequence[Any]] = {}
+        for name in _kinds(self.supports.stage):
+            declared = FIELDS[name]
+            taken = getattr(self.supports, declared.supports) if declared.supports else True
+            if isinstance(taken, tuple):
+                own = [each for each in taken if each not in declared.draws] * _ODDS_OF_OWN
+                found[name] = [each for each in declared.draws if each in taken] + own
+            else:
+                found[name] = declared.draws if taken else declared.draws[:1]
+        return found
+
+    @functools.cached_property
     def smallest(self) -> Case:
         """The case that every draw starts from. It raises if the pins, the target and the memory allow none."""
         pins, supports, reason = self.pins, self.supports, ""
-        start = {"dtype": supports.dtypes[0], "activation": supports.activations[0], "indices": supports.indices[0]}
+        start = {name: getattr(supports, FIELDS[name].supports)[0] for name in LISTED}
         start_sizes = {"tokens": min(pins.tokens, default=1), "experts": pins.fields.get("top_k", 1)}
         needs_one = pins.rank is not None or supports.stage == "lora"
         adapters = {"ranks": (pins.rank or 1,) * (needs_one if pins.slots is None else pins.slots)}
@@ -119,6 +120,13 @@ class Space(Resizer):
             else:
                 return case
         raise InputError(f"no case has the pinned values and suits the target: {reason}")
+
+
+@functools.cache
+def _kinds(stage: str) -> list[str]:
+    """The fields that are drawn before any size."""
+    drawn = [name for name, each in FIELDS.items() if each.draws and each.role != "data"]
+    return [name for name in drawn if name not in unused_fields(stage)]
 
 
 def _work(case: Case) -> tuple[int, ...]:
@@ -155,18 +163,8 @@ class _Draft:
     def _choose_kinds(self) -> None:
         if self._pins.tokens:
             self._try(tokens=self._pick("tokens", self._pins.tokens))
-        supports = self._supports
-        self._choose("dtype", [name for name in (*DTYPES, "bfloat16") if name in supports.dtypes])
-        self._choose("weight_format", [f for f in supports.weight_formats for _ in range(1 if "fp8" in f else 3)])
-        self._choose("activation", [f for f in supports.activations for _ in range(1 if "no_mul" in f else 3)])
-        self._choose("bias", (False, True)[: 1 + supports.bias])
-        self._choose("indices", (supports.indices[0], *supports.indices))
-        for name in (name for name in OPT_INS if getattr(supports, name)):
-            self._choose(name, (False, True) if name == "fp8_activations" else _RARELY)
-        if supports.stage != "layer":
-            for name, options in (("block_size", _BLOCK_SIZES), ("router", ROUTERS), ("projection", PROJECTIONS)):
-                self._choose(name, options)
-            self._choose("logit_shift", (0, 0, 0, *LOGIT_SHIFTS))
+        for name in _kinds(self.case.stage):
+            self._choose(name, self._space.options[name])
 
     def _choose_thin_sizes(self) -> None:
         """Just past the tokens at which an engine starts another chunk, and so narrow that they cost little."""
@@ -240,9 +238,9 @@ class _Draft:
     def _choose_details(self) -> None:
         case, light = self.case, self._scale in ("model", "huge", "thin")
         if self._scale != "huge":
-            self._choose("routing", ("uniform", *ROUTINGS))
-        self._choose("values", ("unit",) * 12 + VALUES[1 : 3 if light else None] + ("heavy_tails",))
-        if self._supports.shared_expert and self._pick("shared", _RARELY):
+            self._choose("routing", FIELDS["routing"].draws)
+        self._choose("values", [each for each in FIELDS["values"].draws if not light or each in VALUES[:3]])
+        if self._supports.shared_expert and self._pick("shared", RARELY):
             self._choose_size("shared_intermediate", (case.intermediate, 2 * case.intermediate, 32, 48))
         if case.calls:
             lengths = self._pins.tokens or (case.tokens, 0, 1, 2 * case.tokens + 1, case.tokens // 2, 17, 65)
@@ -276,9 +274,9 @@ class _Draft:
                 largest, where = self.case.rank, self._pick("largest slot", range(slots))
                 others = [rank for rank in _RANKS if rank <= largest]
                 self._try(ranks=[largest if s == where else self._pick(f"rank {s}", others) for s in range(slots)])
-        if self._pick("any disabled", _RARELY):
+        if self._pick("any disabled", RARELY):
             self._try(disabled=(self._pick("disabled", range(slots)),))
-        self._choose("assignment", ("mixed",) * 10 + ("single", "single", "last", "last", "base"))
+        self._choose("assignment", FIELDS["assignment"].draws)
 
     def _place_experts(self) -> None:
         case, E = self.case, self.case.experts

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import OPT_INS, Case
+from moecheck.core.case import FLAGS, LISTED, Case
 from moecheck.core.errors import InputError
 from moecheck.fuzz.search.features import Coverage
 from moecheck.fuzz.search.space import Space
@@ -25,19 +25,8 @@ _THIN_SCHEDULE, _THIN_SHARE = (0.06, 1), 0.01
 _FREELY_CHOSEN = ("model", "huge", "thin")  # these are few and dear, so none is a variation of another case
 SIZES = tuple(_SCHEDULES)
 # Triton compiles anew when one of these changes. Cases that share them cost no compilation.
-_COMPILED_IN = (
-    "dtype",
-    "weight_format",
-    "activation",
-    "bias",
-    "indices",
-    *OPT_INS,
-    "hidden",
-    "intermediate",
-    "top_k",
-    "rank",
-)
-_FAMILY, _CANDIDATES, _KEPT = 4, 6, 8
+_COMPILED_IN = (*LISTED, *FLAGS, "hidden", "intermediate", "top_k", "rank")
+FAMILY, _CANDIDATES, _KEPT = 4, 6, 8
 SURVEYED = 400
 
 
@@ -67,11 +56,11 @@ def numbered_case(space: Space, size: str, seed: int, index: int) -> Case:
     """The case of an unsteered campaign. Runs of four share what kernels are compiled for."""
     if (own := _Picker(f"{seed}/{index}")).chance("thin") < _THIN_SHARE:
         return space.draw(own, "thin")
-    first = _Picker(f"{seed}/{index - index % _FAMILY}")
+    first = _Picker(f"{seed}/{index - index % FAMILY}")
     rates = {scale: share / seconds for scale, (share, seconds) in _SCHEDULES[size].items()}
     scale = first("scale", [scale for scale, rate in rates.items() for _ in range(round(rate * 100))])
     case = space.draw(first, scale)
-    return space.draw(_Picker(f"{seed}/{index}", _compiled_in(first.choices)), scale) if index % _FAMILY else case
+    return space.draw(_Picker(f"{seed}/{index}", _compiled_in(first.choices)), scale) if index % FAMILY else case
 
 
 def case_of_scale(space: Space, scale: str, seed: int) -> Case:

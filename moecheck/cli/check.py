@@ -5,7 +5,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,11 +17,13 @@ from typer import Argument, Option
 from moecheck.cli import options
 from moecheck.cli.display import TABLE_HEAD, console, say, show_finding, show_target, show_verdict, table_row
 from moecheck.cli.options import Device, Memory, MinJudged, Out, TargetName, Timeout, pin
-from moecheck.core.case import AdapterFile, Case
+from moecheck.core.case import Case
+from moecheck.core.case_parts import AdapterFile
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.investigating import findings_among
+from moecheck.harness.memory_estimate import most_workers
 from moecheck.harness.worker import Worker
 from moecheck.harness.worker_pool import run_in_order
 from moecheck.records.ledger import Ledger
@@ -32,10 +34,12 @@ from moecheck.runs.declared import declared_features, unjudged
 from moecheck.runs.planning import Plan, plan
 
 _MODEL = "A real model"
-_MOST_DEFAULT_WORKERS = {"cpu": 4, "cuda": 8}
+_MOST_DEFAULT_WORKERS = {"cpu": 4, "cuda": 16}
 
 
+@options.with_pins
 def check(
+    pins: Pins,
     target: TargetName = "optimized",
     model: Annotated[
         str | None, Option(help="A preset, a checkpoint folder or a hub id.", rich_help_panel=_MODEL)
@@ -53,19 +57,6 @@ def check(
     lora_a_side: Annotated[
         str | None, Option(help="input or output, for an adapter whose shapes cannot tell.", rich_help_panel=_MODEL)
     ] = None,
-    tokens: options.Tokens = None,
-    dtype: options.Dtype = None,
-    slots: options.Slots = None,
-    rank: options.Rank = None,
-    ep: options.Ep = None,
-    tp: options.Tp = None,
-    hidden: options.Hidden = None,
-    intermediate: options.Intermediate = None,
-    experts: options.Experts = None,
-    top_k: options.TopK = None,
-    weight_format: options.WeightFormat = None,
-    activation: options.ActivationName = None,
-    fp8_activations: options.Fp8Activations = False,
     seed: Annotated[int, pin("Of the generated values. Default: 0.")] = 0,
     device: Device = "auto",
     out: Out = None,
@@ -73,7 +64,7 @@ def check(
     case_timeout: Timeout = 300,
     memory: Memory = None,
     workers: Annotated[
-        int | None, Option(min=1, max=64, help="Default: one a core; 4 at most, or 8 with a GPU.")
+        int | None, Option(min=1, max=64, help="Default: one a core; 4 at most, or 16 with a GPU.")
     ] = None,
     min_judged: MinJudged = "90%",
     require_kernel: options.Kernels = None,
@@ -84,8 +75,7 @@ def check(
     timed: Annotated[bool, Option("--time", help="Also time each case that passes, for a report.")] = False,
 ) -> None:
     """Judge a target on the standard cases, or on a model's layer."""
-    given = options.fields(dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations)
-    pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given | {"seed": seed})
+    pins = replace(pins, fields=pins.fields | {"seed": seed})
     layers, needed = options.integers(layer, "--layer"), options.share(min_judged, "--min-judged")
     known = Ledger.named(ledger, target)
     if timed and workers not in (None, 1):
@@ -97,7 +87,8 @@ def check(
     with new_worker() as worker:
         # Interpreting and compiling each use one core. A model's layer wants the memory.
         device_type, shared_out = worker.info["device_type"], not model and not memory and not timed
-        count = workers or (min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS[device_type]) if shared_out else 1)
+        most = min(_MOST_DEFAULT_WORKERS[device_type], most_workers(device_type, worker.info["memory"]))
+        count = workers or (min(len(os.sched_getaffinity(0)), most) if shared_out else 1)
         # Helpers stay on the first worker's card, whose name the run records.
         helpers = [new_worker() for _ in range(1, count)]
 

@@ -19,7 +19,7 @@ def export(
 ) -> None:
     """Write a case's tensors as safetensors, for a kernel outside Python."""
     case, path = read_case(case_file)[0], out or file or case_file.with_suffix(".safetensors")
-    from moecheck.core.formats import dtype_name
+    from moecheck.core.dtypes import dtype_name
     from moecheck.runs import exchange
 
     for name, tensor in exchange.export(case, path).items():

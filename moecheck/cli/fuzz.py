@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,10 +30,13 @@ from moecheck.records.run_folder import Record, read_description
 from moecheck.system.host import SHARE_OF_FREE, free_host_bytes, parse_bytes
 
 _STOP, _SEARCH, _SCALE = "When to stop", "Search", "Scale"
-_DEFAULT_SECONDS, _MOST_DEFAULT_WORKERS, _INTERRUPTED = 60, 8, 130
+_DEFAULT_SECONDS, _MOST_DEFAULT_WORKERS, _INTERRUPTED = 60, 16, 130
+_SURE_WORKERS = 8  # any GPU has room for these; others start only if the first finds room for them
 
 
+@options.with_pins
 def fuzz(
+    pins: Pins,
     target: TargetName = "optimized",
     max_time: Annotated[
         str | None, Option(help="Such as 30s, 5m or 8h. With no limit at all: 60s.", rich_help_panel=_STOP)
@@ -53,21 +57,8 @@ def fuzz(
         int, Option(help="Run splits of this many ranks as torch.distributed processes.", rich_help_panel=_SEARCH)
     ] = 0,
     model: Annotated[str | None, options.pin("A preset's sizes and formats.")] = None,
-    tokens: options.Tokens = None,
-    dtype: options.Dtype = None,
-    slots: options.Slots = None,
-    rank: options.Rank = None,
-    ep: options.Ep = None,
-    tp: options.Tp = None,
-    hidden: options.Hidden = None,
-    intermediate: options.Intermediate = None,
-    experts: options.Experts = None,
-    top_k: options.TopK = None,
-    weight_format: options.WeightFormat = None,
-    activation: options.ActivationName = None,
-    fp8_activations: options.Fp8Activations = False,
     workers: Annotated[
-        int | None, Option(min=1, max=1024, help="Default: one a core, 8 at most.", rich_help_panel=_SCALE)
+        int | None, Option(min=1, max=1024, help="Default: one a core, 16 at most.", rich_help_panel=_SCALE)
     ] = None,
     shard: Annotated[str, Option(help="Run part i of n, for `moecheck merge`.", rich_help_panel=_SCALE)] = "1/1",
     ray: Annotated[
@@ -85,10 +76,7 @@ def fuzz(
     shrink_time: Annotated[float, Option(min=0, max=1e6, help="Seconds spent on each finding.")] = 30,
 ) -> None:
     """Search shapes, dtypes and parallel splits for bugs, and shrink what fails."""
-    given = _preset_fields(model) | options.fields(
-        dtype, hidden, intermediate, experts, top_k, weight_format, activation, fp8_activations
-    )
-    pins = Pins(options.integers(tokens, "--tokens"), slots, rank, ep, tp, given)
+    pins = replace(pins, fields=_preset_fields(model) | pins.fields)
     frugal, memory = memory is not None, memory or (None if steer else UNSTEERED_MEMORY)
     settings = Settings(target, seed, steer, memory, size, pins, _shard(shard), distributed)
     seconds = (
@@ -115,8 +103,9 @@ def fuzz(
         }
         runners = _on_cluster(resources, workers, common) if resources else _on_this_machine(workers, settings, common)
         progress = stack.enter_context(Progress())
-        campaign = Campaign(settings, account, record, runners, resume=out is not None, notify=progress.news)
-        campaign.run(lambda: progress.update(campaign, len(runners)))
+        sure = len(runners) if workers or resources else _SURE_WORKERS
+        campaign = Campaign(settings, account, record, runners, out is not None, progress.news, sure)
+        campaign.run(lambda: progress.update(campaign, campaign.worker_count))
 
     if campaign.scheduler is not None:
         rate = (account.tally.judged - campaign.judged_before) * 60 / max(campaign.seconds, 1e-9)
@@ -175,7 +164,7 @@ def _on_this_machine(count: int | None, settings: Settings, common: dict[str, An
 
 def _on_cluster(resources: dict[str, float], count: int | None, common: dict[str, Any]) -> list[Runner]:
     cores, gpus = int(resources.get("CPU", 0)), 0 if common["device"] == "cpu" else int(resources.get("GPU", 0))
-    count = count or min(cores, _MOST_DEFAULT_WORKERS * gpus or cores)
+    count = count or min(cores, _SURE_WORKERS * gpus or cores)
     if not 1 <= count <= cores:
         raise InputError(f"--workers {count} needs as many CPUs, and the cluster has {cores}")
     share = gpus and 1 / -(-count // gpus)

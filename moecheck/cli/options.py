@@ -1,13 +1,17 @@
 """Options that several commands share."""
 
+import functools
 import re
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from moecheck.core.case import ALL_ACTIVATIONS, DTYPES, WEIGHT_FORMATS
+from moecheck.core.case import DTYPES, FIELDS
 from moecheck.core.errors import InputError
+from moecheck.core.pins import Pins
 
 PINS = "Pin a part of every case"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -31,43 +35,39 @@ LedgerName = Annotated[
     str | None, Option("--ledger", help="A TOML file of known failures, or `shipped` for the target's own.")
 ]
 
-Tokens = Annotated[str | None, pin("Such as 1,16,1024.")]
-Dtype = Annotated[str | None, pin(", ".join(DTYPES))]
-Slots = Annotated[int | None, pin("Adapter slots, 0 to 32.")]
-Rank = Annotated[int | None, pin("Of every adapter, 1 to 256.")]
-Ep = Annotated[int | None, pin("Expert-parallel ranks; each part and the sum are judged.")]
-Tp = Annotated[int | None, pin("Tensor-parallel ranks; likewise.")]
-Hidden = Annotated[int | None, pin("H")]
-Intermediate = Annotated[int | None, pin("I")]
-Experts = Annotated[int | None, pin("E")]
-TopK = Annotated[int | None, pin("k")]
-WeightFormat = Annotated[str | None, pin(", ".join(WEIGHT_FORMATS))]
-ActivationName = Annotated[str | None, pin(", ".join(ALL_ACTIVATIONS))]
-Fp8Activations = Annotated[bool, Option("--fp8-activations", help="With FP8 weights.", rich_help_panel=PINS)]
+_COMMON_PINS: dict[str, Any] = {
+    "tokens": Annotated[str | None, pin("Such as 1,16,1024.")],
+    "slots": Annotated[int | None, pin("Adapter slots, 0 to 32.")],
+    "rank": Annotated[int | None, pin("Of every adapter, 1 to 256.")],
+    "ep": Annotated[int | None, pin("Expert-parallel ranks; each part and the sum are judged.")],
+    "tp": Annotated[int | None, pin("Tensor-parallel ranks; likewise.")],
+}
 
 
-def fields(
-    dtype: str | None,
-    hidden: int | None,
-    intermediate: int | None,
-    experts: int | None,
-    top_k: int | None,
-    weight_format: str | None,
-    activation: str | None,
-    fp8_activations: bool,
-) -> dict[str, Any]:
-    """The fields of `Case` that were pinned."""
-    values = {
-        "dtype": next((name for name, short in DTYPES.items() if short == dtype), dtype),
-        "hidden": hidden,
-        "intermediate": intermediate,
-        "experts": experts,
-        "top_k": top_k,
-        "weight_format": weight_format,
-        "activation": activation,
-        "fp8_activations": fp8_activations or None,
-    }
-    return {name: value for name, value in values.items() if value is not None}
+def with_pins(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives `command` its argument `pins` from options: the common ones, and those that fields of `Case` declare."""
+    options = _COMMON_PINS | {name: _field_option(name) for name, each in FIELDS.items() if each.option}
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: value for name in options if (value := arguments.pop(name)) is not None}
+        given["tokens"] = integers(given.get("tokens"), "--tokens")
+        if "dtype" in given:
+            given["dtype"] = next((name for name, short in DTYPES.items() if short == given["dtype"]), given["dtype"])
+        command(**arguments, pins=Pins.of(**given))
+
+    own = [each for each in signature(command).parameters.values() if each.name != "pins"]
+    added = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=each) for name, each in options.items()]
+    run.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return run
+
+
+def _field_option(name: str) -> Any:
+    declared = FIELDS[name]
+    if declared.is_flag:
+        return Annotated[bool | None, Option(f"--{name.replace('_', '-')}", help=declared.option, rich_help_panel=PINS)]
+    return Annotated[(str if declared.choices else int) | None, pin(declared.option)]
 
 
 def duration(text: str, option: str) -> float:

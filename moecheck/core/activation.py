@@ -1,47 +1,100 @@
-"""The activations, as formulas."""
+"""An activation: a built-in formula or the user's own, with its parameters."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+import contextlib
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
 
-from moecheck.core.case import ALL_ACTIVATIONS
 from moecheck.core.errors import InputError
+from moecheck.core.formulas import ALL_ACTIVATIONS, FORMULAS, UNGATED_SUFFIX, Formula
+from moecheck.core.lazy import torch
+
+OWN_NAME = re.compile(r"own:\w{1,60}", re.ASCII)
+# A case holds only the name of an activation. Loading the target that declares one's own puts it here.
+_OWN: dict[str, Formula] = {}
 
 
 @dataclass(frozen=True)
 class Activation:
-    """A callable `(gate, up) -> hidden`. `alpha` and `limit` matter only to gpt-oss's `swiglu_oai`."""
+    """A callable `(gate, up) -> hidden`. `alpha` and `limit` are those of gpt-oss's `swiglu_oai`."""
 
     name: str = "silu"
     alpha: float = 1.702
     limit: float = 7.0
+    own: Formula | None = field(default=None, repr=False, hash=False, kw_only=True)  # `Activation.of` sets it
 
     def __post_init__(self) -> None:
-        if self.name not in ALL_ACTIVATIONS:
-            raise InputError(f"activation must be one of {', '.join(ALL_ACTIVATIONS)}; got {self.name!r}")
+        if isinstance(self.name, str) and OWN_NAME.fullmatch(self.name):
+            if self.own is None and self.name not in _OWN:
+                raise InputError(f"the activation {self.name} is a target's own: load the target that declares it")
+            object.__setattr__(self, "own", self.own or _OWN[self.name])
+        elif self.name not in ALL_ACTIVATIONS:
+            raise InputError(f"activation must be one of {', '.join(ALL_ACTIVATIONS)}; got {self.name!r:.60}")
+        for each in fields(self):
+            if each.type == "float" and getattr(self, each.name) != each.default:
+                if each.name not in self.formula.parameters:
+                    raise InputError(f"{self.name} has no {each.name}. Give another formula as Activation.of(function)")
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], gated: bool = True, name: str | None = None) -> Activation:
+        """From an elementwise torch function of `(gate, up)`, or of one tensor.
+
+        One of one tensor is applied to the gate and multiplied by up; or, if not `gated`, applied to up alone.
+        """
+        if not callable(function):
+            raise InputError(f"an activation is a name, an Activation or a torch function; got {function!r:.60}")
+        takes_both = _required_arguments(function) == 2
+        if takes_both and not gated:
+            raise InputError("an ungated activation is a function of one tensor")
+        name = name or getattr(function, "__name__", type(function).__name__)
+        name = re.sub(r"\W", "", str(name), flags=re.ASCII).removesuffix(UNGATED_SUFFIX)[:50] or "function"
+        name = f"own:{name}" if gated else f"own:{name}{UNGATED_SUFFIX}"
+        _OWN[name] = Formula(function if takes_both else lambda gate, up: function(gate) * up)
+        return cls(name)
 
     @property
     def gated(self) -> bool:
-        return not self.name.endswith("_no_mul")
+        return is_gated(self.name)
 
     @property
     def curve(self) -> str:
-        return self.name.removesuffix("_no_mul")
+        return self.name.removesuffix(UNGATED_SUFFIX)
 
-    def __call__(self, gate: Tensor | None, up: Tensor) -> Tensor:
+    @property
+    def formula(self) -> Formula:
+        return FORMULAS.get(self.curve) or self.own or _OWN[self.name]
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in self.formula.parameters}
+
+    def __call__(self, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
         """An ungated expert has no gate, and its curve is applied to `up`."""
         if gate is None or not self.gated:
             return self.gating(up, torch.ones_like(up))
         return self.gating(gate, up)
 
-    def gating(self, gate: Tensor, up: Tensor) -> Tensor:
-        if self.curve == "silu":
-            return torch.nn.functional.silu(gate) * up
-        if self.curve == "gelu":
-            return torch.nn.functional.gelu(gate) * up
-        if self.curve == "relu2":
-            return gate.relu().square() * up
-        gate = gate.clamp(max=self.limit)
-        up = up.clamp(-self.limit, self.limit)
-        return (up + 1) * (gate * torch.sigmoid(self.alpha * gate))
+    def gating(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return self.formula.function(gate, up, **self.parameters)
+
+
+def as_activation(given: Any, gated: bool = True) -> Activation:
+    """From an `Activation`, its name, or a torch function."""
+    if isinstance(given, Activation):
+        return given
+    return Activation(given) if isinstance(given, str) else Activation.of(given, gated)
+
+
+def is_gated(name: str) -> bool:
+    return not name.endswith(UNGATED_SUFFIX)
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    with contextlib.suppress(ValueError):  # torch's built-in functions have no signature, and take one tensor
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+    return 1

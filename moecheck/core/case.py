@@ -4,208 +4,179 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Collection
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
+from moecheck.core.activation import OWN_NAME, is_gated
+from moecheck.core.case_parts import AdapterFile, Source, Split
 from moecheck.core.errors import InputError
+from moecheck.core.fields import OWN_STAGE, Declaration, between, declare, require_int
+from moecheck.core.formats import WEIGHT_FORMATS, find_format
+from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.formulas import ALL_ACTIVATIONS, FORMULAS
+from moecheck.core.parsing import known_fields, parse_json
 
 FORMAT_VERSION = 1
+MAX_TOKENS = 2**24
 MAX_SLOTS = 32
 MAX_RANK = 256
-MXFP4_BLOCK = 32
-FP8_BLOCK = 128
+MAX_CALLS = 16
 MAX_EXACT_TOP_K = 10
 
+STAGES = ("route", "align", "lora", "project", "activate", "combine")
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-FP8_FORMATS = ("fp8-tensor", "fp8-channel", "fp8-block")
-WEIGHT_FORMATS = ("plain", "mxfp4", *FP8_FORMATS)
 INDEX_LAYOUTS = ("int32", "int64", "strided")
 _PLAIN_ONLY_VALUES = ("constant", "positive", "cancelling")
 VALUES = ("unit", "outliers", "heavy_tails", "loud_token", "faint", *_PLAIN_ONLY_VALUES, "exact")
-ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
-UNGATED_ACTIVATIONS = ("silu_no_mul", "gelu_no_mul", "relu2_no_mul")
-ALL_ACTIVATIONS = (*ACTIVATIONS, *UNGATED_ACTIVATIONS)
 ROUTINGS = ("uniform", "skewed", "hot", "sparse")
-ASSIGNMENTS = ("mixed", "single", "last", "base")
 ROUTERS = ("softmax", "softmax-raw", "sigmoid", "sigmoid-grouped")
 PROJECTIONS = ("gate_up", "down")
-TRANSPORTS = ("in-turn", "all-reduce", "all-to-all")
-MAX_CALLS = 16
-MAX_WORLD = 64
-# Parts of the formula, and forms of input, that a target gets only if it says that it takes them.
-OPT_INS = ("fp8_activations", "weight_on_input", "negative_ids", "strided_x", "shared_a", "shared_factors")
+# exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
+LOGIT_SHIFTS = (100, -110)
+RARELY = (False, False, False, False, True)
 
-_ROUTED = ("experts", "top_k", "routing", "local_experts", "indices", "negative_ids", "past_limit")
-_SLOTS = ("ranks", "disabled", "assignment")
-_MATMUL = (*_ROUTED, "hidden", "intermediate", "dtype", "values", "activation", "projection")
-# Beside tokens and seed, the fields that each built-in stage reads. Its other fields stay at their plainest.
-STAGE_FIELDS = {
-    "route": ("experts", "top_k", "dtype", "values", "router", "logit_shift", "strided_x", "relations", "past_limit"),
-    "align": (*_ROUTED, *_SLOTS, "block_size"),
-    "lora": (*_MATMUL, *_SLOTS),
-    "project": (*_MATMUL, "weight_format", "bias", "fp8_activations"),
-    "activate": ("intermediate", "dtype", "values", "activation"),
-    "combine": (*_ROUTED, "hidden", "dtype", "values"),
-}
-_OF_STAGES_ONLY = ("block_size", "router", "logit_shift", "projection")
-_OF_LAYERS_ONLY = ("split", "calls", "relations")
-
-_RANGES = {
-    "tokens": (0, 2**24),
-    "hidden": (1, 2**17),
-    "intermediate": (1, 2**17),
-    "experts": (1, 2**16),
-    "top_k": (1, 64),
-    "shared_intermediate": (0, 2**17),
-    "tp_size": (1, 1024),
-    "block_size": (1, 1024),
-    "logit_shift": (-1000, 1000),
-    "seed": (0, 2**63 - 1),
-}
-CHOICES: dict[str, Collection[str]] = {
-    "dtype": DTYPES,
-    "weight_format": WEIGHT_FORMATS,
-    "activation": ALL_ACTIVATIONS,
-    "assignment": ASSIGNMENTS,
-    "router": ROUTERS,
-    "projection": PROJECTIONS,
-    "routing": ROUTINGS,
-    "values": VALUES,
-    "indices": INDEX_LAYOUTS,
-}
+_STAGE_NAME = re.compile(r"[a-z][\w-]{0,39}")
+_WHOLE = {"layer", OWN_STAGE}
+_ALL = _WHOLE | set(STAGES)
+_ROUTED = _ALL - {"route", "activate"}
+_MATMULS = {"lora", "project"}
+_ADAPTED = _WHOLE | {"align", "lora"}
 
 
-@dataclass(frozen=True)
-class Source:
-    """One layer of a real checkpoint, and the text whose activations it is given (None: generated ones)."""
-
-    model: str
-    layer: int
-    prompt: str | None = None
-
-    def __post_init__(self) -> None:
-        _require_int("source.layer", self.layer, 0, 2**16)
-        if not isinstance(self.model, str) or not isinstance(self.prompt, str | None):
-            raise InputError("source.model and source.prompt must be text")
-
-
-@dataclass(frozen=True)
-class AdapterFile:
-    """One layer of a PEFT adapter. `lora_a_side` is the side of fused experts that lora_A is, if shapes cannot tell."""
-
-    path: str
-    layer: int
-    lora_a_side: str | None = None
-
-    def __post_init__(self) -> None:
-        _require_int("an adapter's layer", self.layer, 0, 2**16)
-        if not isinstance(self.path, str):
-            raise InputError("an adapter's path must be text")
-        if self.lora_a_side not in (None, "input", "output"):
-            raise InputError(f"lora_a_side must be input or output; got {self.lora_a_side!r:.60}")
-
-
-@dataclass(frozen=True)
-class Split:
-    """A layer spread over `ep · tp` ranks, which are judged each and together. Rank `r` is `divmod(r, tp)`."""
-
-    ep: int = 1
-    tp: int = 1
-    owners: tuple[int, ...] = ()  # the expert-parallel rank of each expert; empty for contiguous, even runs
-    sharded_adapters: bool = False
-    transport: str = "in-turn"
-
-    def __post_init__(self) -> None:
-        _require_int("split.ep", self.ep, 1, MAX_WORLD)
-        _require_int("split.tp", self.tp, 1, MAX_WORLD // self.ep)
-        if not isinstance(self.owners, list | tuple):
-            raise InputError(f"split.owners must be a list of integers; got {self.owners!r:.60}")
-        for owner in self.owners:
-            _require_int("each of split.owners", owner, 0, self.ep - 1)
-        object.__setattr__(self, "owners", tuple(self.owners))
-        if not isinstance(self.sharded_adapters, bool) or (self.sharded_adapters and self.tp == 1):
-            raise InputError("split.sharded_adapters must be true or false, and true only with a tp above 1")
-        if self.transport not in TRANSPORTS:
-            raise InputError(f"split.transport must be one of {', '.join(TRANSPORTS)}; got {self.transport!r:.60}")
-
-    @property
-    def world(self) -> int:
-        return self.ep * self.tp
-
-    def local_experts(self, experts: int, ep_rank: int) -> tuple[int, ...]:
-        if self.owners:
-            return tuple(e for e, owner in enumerate(self.owners) if owner == ep_rank)
-        return tuple(range(experts * ep_rank // self.ep, experts * (ep_rank + 1) // self.ep))
-
-    def __str__(self) -> str:
-        parts = [f"ep={self.ep}" + " placed" * bool(self.owners)] * (self.ep > 1)
-        parts += [f"tp={self.tp}" + " sharded" * self.sharded_adapters] * (self.tp > 1)
-        return " ".join(parts + [self.transport] * (self.transport != "in-turn")) or "one rank"
+def _opt_in(name: str, words: str, **more: Any) -> Any:
+    """A part of the formula, or a form of input, that a target gets only if it says that it takes it."""
+    return declare(False, **{"values": bool, "role": "call", "supports": name, "draws": RARELY, "words": words} | more)
 
 
 @dataclass(frozen=True)
 class Case:
-    """The recipe for one `Problem`. docs/cases.md describes each field."""
+    """The recipe for one `Problem`. docs/cases.md describes each field, and `Declaration` what is declared of it."""
 
-    tokens: int
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-    dtype: str = "bfloat16"
-    weight_format: str = "plain"
-    activation: str = "silu"
-    bias: bool = False
-    ranks: tuple[int, ...] = ()
-    disabled: tuple[int, ...] = ()
-    assignment: str = "mixed"
-    routing: str = "uniform"
-    values: str = "unit"
-    local_experts: tuple[int, ...] | None = None
-    tp_size: int = 1
-    tp_rank: int = 0
-    seed: int = 0
-    source: Source | None = None
-    fp8_activations: bool = False
-    indices: str = "int32"
-    relations: bool = False
-    weight_on_input: bool = False
-    shared_intermediate: int = 0
-    negative_ids: bool = False
-    strided_x: bool = False
-    calls: tuple[int, ...] = ()
-    split: Split | None = None
-    past_limit: bool = False
-    shared_a: bool = False
-    shared_factors: bool = False
-    adapters: tuple[AdapterFile, ...] = ()
-    stage: str = "layer"
-    block_size: int = 16
-    router: str = "softmax"
-    projection: str = "gate_up"
-    logit_shift: int = 0
+    tokens: int = declare(values=between(0, MAX_TOKENS), read_by=_ALL, words="T")
+    hidden: int = declare(values=between(1, 2**17), read_by=_WHOLE | _MATMULS | {"combine"}, words="H", option="H")
+    intermediate: int = declare(
+        values=between(1, 2**17), read_by=_WHOLE | _MATMULS | {"activate"}, words="I", option="I"
+    )
+    experts: int = declare(values=between(1, 2**16), read_by=_ROUTED | {"route"}, words="E", option="E")
+    top_k: int = declare(values=between(1, 64), read_by=_ROUTED | {"route"}, words="k", option="k")
+    dtype: str = declare(
+        "bfloat16",
+        values=DTYPES,
+        read_by=_ALL - {"align"},
+        role="layer",
+        supports="dtypes",
+        draws=(*DTYPES, "bfloat16"),
+        words="in {}",
+        option=", ".join(DTYPES),
+    )
+    weight_format: str = declare(
+        "plain",
+        values=WEIGHT_FORMATS,
+        read_by=_WHOLE | {"project"},
+        role="layer",
+        supports="weight_formats",
+        draws=[name for name, each in WEIGHT_FORMATS.items() for _ in range(each.odds)],
+        words="with {} weights",
+        option=", ".join(WEIGHT_FORMATS),
+    )
+    activation: str = declare(
+        "silu",
+        values=ALL_ACTIVATIONS,
+        also=OWN_NAME,
+        read_by=_WHOLE | _MATMULS | {"activate"},
+        role="layer",
+        supports="activations",
+        draws=[name for name in ALL_ACTIVATIONS for _ in range(3 if is_gated(name) else 1)],
+        words="with {}",
+        option=", ".join(ALL_ACTIVATIONS),
+    )
+    bias: bool = _opt_in("bias", "with biases", read_by=_WHOLE | {"project"}, role="layer", draws=(False, True))
+    ranks: tuple[int, ...] = declare((), read_by=_ADAPTED)
+    disabled: tuple[int, ...] = declare((), read_by=_ADAPTED)
+    assignment: str = declare(
+        "mixed",
+        values=("mixed", "single", "last", "base"),
+        read_by=_ADAPTED,
+        role="data",
+        draws=("mixed",) * 10 + ("single", "single", "last", "last", "base"),
+        words="with the {} assignment of slots",
+    )
+    routing: str = declare(
+        "uniform", values=ROUTINGS, read_by=_ROUTED, role="data", draws=("uniform", *ROUTINGS), words="with {} routing"
+    )
+    values: str = declare(
+        "unit",
+        values=VALUES,
+        read_by=_ALL - {"align"},
+        role="data",
+        draws=("unit",) * 11 + (*VALUES, "heavy_tails"),
+        words="with {} values",
+    )
+    local_experts: tuple[int, ...] | None = declare(None, read_by=_ROUTED)
+    tp_size: int = declare(1, values=between(1, 1024))
+    tp_rank: int = declare(0)
+    seed: int = declare(0, values=between(0, 2**63 - 1), read_by=_ALL)
+    source: Source | None = declare(None)
+    fp8_activations: bool = _opt_in(
+        "fp8_activations",
+        "with FP8 activations",
+        read_by=_WHOLE | {"project"},
+        draws=(False, True),
+        option="With FP8 weights.",
+    )
+    indices: str = declare(
+        "int32",
+        values=INDEX_LAYOUTS,
+        read_by=_ROUTED,
+        role="call",
+        supports="indices",
+        draws=("int32", *INDEX_LAYOUTS),
+        words="with {} indices",
+    )
+    relations: bool = declare(False, values=bool, read_by={"layer", "route"}, role="call")
+    weight_on_input: bool = _opt_in("weight_on_input", "with the routing weight on the input")
+    shared_intermediate: int = declare(0, values=between(0, 2**17), words="a shared expert's I")
+    negative_ids: bool = _opt_in("negative_ids", "with expert ids of -1", read_by=_ROUTED)
+    strided_x: bool = _opt_in("strided_x", "with a strided input", read_by=_WHOLE | {"route"})
+    calls: tuple[int, ...] = declare((), read_by={"layer"})
+    split: Split | None = declare(None, read_by={"layer"})
+    past_limit: bool = declare(False, values=bool, read_by=_ROUTED | {"route"}, role="call")
+    shared_a: bool = _opt_in("shared_a", "with one A for gate and up")
+    shared_factors: bool = _opt_in("shared_factors", "with factors that experts share")
+    adapters: tuple[AdapterFile, ...] = declare(())
+    stage: str = declare("layer", read_by=_ALL)
+    block_size: int = declare(
+        16,
+        values=between(1, 1024),
+        read_by={"align"},
+        role="call",
+        draws=(16, 16, 32, 64, 128, 8, 1, 48, 256),
+        words="a block size",
+    )
+    router: str = declare(
+        "softmax", values=ROUTERS, read_by={"route"}, role="call", draws=ROUTERS, words="with the {} router"
+    )
+    projection: str = declare(
+        "gate_up", values=PROJECTIONS, read_by=_MATMULS, role="call", draws=PROJECTIONS, words="in the {} projection"
+    )
+    logit_shift: int = declare(
+        0, values=between(-1000, 1000), read_by={"route"}, role="call", draws=(0, 0, 0, *LOGIT_SHIFTS)
+    )
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            _require_int(name, getattr(self, name), low, high)
-        for name, choices in CHOICES.items():
-            value = getattr(self, name)
-            if not isinstance(value, str) or value not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r:.60}")
-        for name in ("bias", "relations", "past_limit", *OPT_INS):
-            if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} must be true or false; got {getattr(self, name)!r:.60}")
+        for name, value in vars(self).items():
+            if value is not DEFAULTS.get(name, MISSING):
+                FIELDS[name].check(name, value)
         if not isinstance(self.source, Source | None):
             raise InputError("source must be an object with model, layer and prompt")
         if not isinstance(self.split, Split | None):
             raise InputError("split must be an object with ep and tp")
-        _require_int("tp_rank", self.tp_rank, 0, self.tp_size - 1)
+        require_int("tp_rank", self.tp_rank, 0, self.tp_size - 1)
         self._freeze_list("ranks", 1, MAX_RANK, distinct=False)
         self._freeze_list("disabled", 0, self.slots - 1, distinct=True)
         if self.local_experts is not None:
             self._freeze_list("local_experts", 0, self.experts - 1, distinct=True)
-        self._freeze_list("calls", *_RANGES["tokens"], distinct=False)
+        self._freeze_list("calls", 0, MAX_TOKENS, distinct=False)
         self._check_sizes_agree()
         self._check_kinds_agree()
         self._check_adapters()
@@ -218,7 +189,7 @@ class Case:
         if not isinstance(values, list | tuple | range):
             raise InputError(f"{name} must be a list of integers; got {values!r:.60}")
         for value in values:
-            _require_int(f"each of {name}", value, low, high)
+            require_int(f"each of {name}", value, low, high)
         if distinct and len(set(values)) < len(values):
             raise InputError(f"{name} lists a value twice")
         object.__setattr__(self, name, tuple(values))
@@ -247,12 +218,12 @@ class Case:
             raise InputError("adapters from files need gated experts, and cannot be given other values")
 
     def _check_stage(self) -> None:
-        if not isinstance(self.stage, str) or not re.fullmatch(r"[a-z][\w-]{0,39}", self.stage):
+        if not isinstance(self.stage, str) or not _STAGE_NAME.fullmatch(self.stage):
             raise InputError(f"stage must be a short lower-case name; got {self.stage!r:.60}")
         for name, plain in unused_fields(self.stage).items():
             if getattr(self, name) != plain:
                 raise InputError(f"{name} has no meaning for {describe_stage(self.stage)}")
-        if self.stage in STAGE_FIELDS and (self.values == "exact" or self.tokens * self.top_k > _RANGES["tokens"][1]):
+        if self.stage in STAGES and (self.values == "exact" or self.tokens * self.top_k > MAX_TOKENS):
             raise InputError("a stage takes no values 'exact', and at most 2²⁴ for tokens times top_k")
         if self.logit_shift and not self.router.startswith("softmax"):
             raise InputError("logit_shift needs a softmax router: only that gives the same answer after a shift")
@@ -282,16 +253,16 @@ class Case:
             raise InputError("shared_intermediate cannot go with a source: only routed experts are read")
         if self.values == "exact" and (self.weight_on_input or self.shared_intermediate or self.calls):
             raise InputError("values 'exact' allows no weight_on_input, shared_intermediate or calls")
-        if self.values == "exact" and (
-            self.ranks
-            or self.bias
-            or self.top_k > MAX_EXACT_TOP_K
-            or self.activation not in ("silu", "gelu")
-            or self.weight_format == "mxfp4"
-        ):
-            raise InputError(
-                f"values 'exact' needs silu or gelu, and no adapters, bias, mxfp4 or top_k over {MAX_EXACT_TOP_K}"
-            )
+        if self.values == "exact":
+            self._check_probe()
+
+    def _check_probe(self) -> None:
+        if self.ranks or self.bias or self.top_k > MAX_EXACT_TOP_K:
+            raise InputError(f"values 'exact' allows no adapters, bias or top_k over {MAX_EXACT_TOP_K}")
+        for name, table in (("activation", FORMULAS), ("weight_format", WEIGHT_FORMATS)):
+            suitable = [key for key, each in table.items() if each.holds_exact_probes]
+            if getattr(self, name) not in suitable:
+                raise InputError(f"values 'exact' needs {name} to be one of {', '.join(suitable)}")
 
     @property
     def slots(self) -> int:
@@ -308,7 +279,7 @@ class Case:
 
     @property
     def gated(self) -> bool:
-        return self.activation in ACTIVATIONS
+        return is_gated(self.activation)
 
     @property
     def tp(self) -> int:
@@ -324,7 +295,7 @@ class Case:
         """Of the base weights with their scales, before any tensor-parallel cut."""
         experts = self.experts if self.local_experts is None else len(self.local_experts)
         elements = (2 + self.gated) * self.hidden * (experts * self.intermediate + self.shared_intermediate)
-        return int(elements * {"plain": self.item_bytes, "mxfp4": 17 / 32}.get(self.weight_format, 1.01))
+        return int(elements * WEIGHT_FORMATS[self.weight_format].bytes_per_weight(self.item_bytes))
 
     @property
     def owned_experts(self) -> tuple[int, ...]:
@@ -337,12 +308,15 @@ class Case:
         return hashlib.sha256(json.dumps(self._chosen(), sort_keys=True).encode()).hexdigest()[:10]
 
     def _chosen(self) -> dict[str, Any]:
-        values = asdict(self)
-        return {f.name: values[f.name] for f in fields(self) if values[f.name] != f.default}
+        return {name: value for name, value in self._values().items() if value != DEFAULTS.get(name, MISSING)}
+
+    def _values(self) -> dict[str, Any]:
+        parts = {name: part and asdict(part) for name, part in (("source", self.source), ("split", self.split))}
+        return vars(self) | parts | {"adapters": tuple(map(asdict, self.adapters))}
 
     def to_dict(self, brief: bool = False) -> dict[str, Any]:
         """`brief` leaves out the fields that are at their default."""
-        return {"version": FORMAT_VERSION, **(self._chosen() if brief else asdict(self))}
+        return {"version": FORMAT_VERSION, **(self._chosen() if brief else self._values())}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
@@ -356,15 +330,15 @@ class Case:
         if type(version) is not int or version != FORMAT_VERSION:
             raise InputError(f"the case has version {version!r:.60}; this moecheck reads {FORMAT_VERSION}")
         if isinstance(data.get("source"), dict):
-            data["source"] = Source(**_known_fields(Source, data["source"], " in source"))
+            data["source"] = Source(**known_fields(Source, data["source"], " in source"))
         if isinstance(data.get("split"), dict):
-            data["split"] = Split(**_known_fields(Split, data["split"], " in split"))
+            data["split"] = Split(**known_fields(Split, data["split"], " in split"))
         if isinstance(data.get("adapters"), list | tuple):
             data["adapters"] = [
-                AdapterFile(**_known_fields(AdapterFile, each, " in adapters")) if isinstance(each, dict) else each
+                AdapterFile(**known_fields(AdapterFile, each, " in adapters")) if isinstance(each, dict) else each
                 for each in data["adapters"]
             ]
-        return cls(**_known_fields(cls, data))
+        return cls(**known_fields(cls, data))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Case":
@@ -380,7 +354,7 @@ class Case:
             "projection": self.projection,
             "block_size": f"block={self.block_size}",
         }
-        letters = {"tokens": "T", "experts": "E", "top_k": "k", "hidden": "H", "intermediate": "I"}
+        letters = {name: FIELDS[name].words for name in ("tokens", "experts", "top_k", "hidden", "intermediate")}
         parts = [
             " ".join(text for name, text in kinds.items() if name not in unused) + " bias" * self.bias,
             " ".join(f"{letter}={getattr(self, name)}" for name, letter in letters.items() if name not in unused),
@@ -407,19 +381,25 @@ class Case:
             parts.append(f"logits {self.logit_shift:+}")
         if self.calls:
             parts.append("then T=" + ",".join(map(str, self.calls)))
-        inputs = (self.routing, self.assignment, self.values, self.indices)
-        parts += [name for name in inputs if name not in ("uniform", "mixed", "unit", "int32")]
-        parts += [name.replace("_", " ") for name in (*OPT_INS[1:], "past_limit") if getattr(self, name)]
+        inputs = {name: getattr(self, name) for name in ("routing", "assignment", "values", "indices")}
+        parts += [value for name, value in inputs.items() if value != DEFAULTS[name]]
+        flags = [name for name in (*FLAGS, "past_limit") if name not in ("bias", "fp8_activations")]
+        parts += [name.replace("_", " ") for name in flags if getattr(self, name)]
         return "  ".join(parts + ["+relations"] * self.relations)
+
+
+FIELDS: dict[str, Declaration] = {each.name: each.metadata["declared"] for each in fields(Case)}
+DEFAULTS: dict[str, Any] = {each.name: each.default for each in fields(Case) if each.default is not MISSING}
+# The flags that `Supports` has too, and the fields whose values it lists.
+FLAGS = tuple(name for name, each in FIELDS.items() if each.is_flag and each.supports)
+LISTED = tuple(name for name, each in FIELDS.items() if each.choices and each.supports)
 
 
 @functools.cache
 def unused_fields(stage: str) -> dict[str, Any]:
     """The fields that `stage` does not read, with their plainest values."""
-    plain = {each.name: 1 if each.default is MISSING else each.default for each in fields(Case)}
-    if stage in STAGE_FIELDS:
-        return {name: plain[name] for name in plain if name not in ("tokens", "seed", "stage", *STAGE_FIELDS[stage])}
-    return {name: plain[name] for name in _OF_STAGES_ONLY + _OF_LAYERS_ONLY * (stage != "layer")}
+    reader = stage if stage in ("layer", *STAGES) else OWN_STAGE
+    return {name: DEFAULTS.get(name, 1) for name, each in FIELDS.items() if reader not in each.read_by}
 
 
 def describe_stage(stage: str) -> str:
@@ -428,27 +408,4 @@ def describe_stage(stage: str) -> str:
 
 def size_step(weight_format: str, parts: int) -> int:
     """What a size must be a multiple of, to be cut into that many parts."""
-    block = MXFP4_BLOCK if weight_format == "mxfp4" else FP8_BLOCK if weight_format == "fp8-block" and parts > 1 else 1
-    return parts * block
-
-
-def parse_json(text: str | bytes, what: str) -> Any:
-    """Parse JSON. Given bytes, a byte-order mark and UTF-16 are fine."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{what} is not valid JSON: {error}") from error
-
-
-def _require_int(name: str, value: Any, low: int, high: int) -> None:
-    if type(value) is not int or not low <= value <= high:
-        raise InputError(f"{name} must be an integer from {low} to {high}; got {value!r:.60}")
-
-
-def _known_fields(kind: type, data: dict[str, Any], where: str = "") -> dict[str, Any]:
-    names = {f.name: f.default is MISSING for f in fields(kind)}
-    if unknown := [name for name in data if name not in names]:
-        raise InputError(f"unknown field {unknown[0]!r:.60}{where}; the fields are {', '.join(names)}")
-    if missing := [name for name, required in names.items() if required and name not in data]:
-        raise InputError(f"missing field {missing[0]!r}{where}")
-    return data
+    return find_format(weight_format).size_step(parts)

@@ -7,7 +7,10 @@ GENERATOR_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
 # The most elements in one tensor of the budget, and in one of the witnesses.
 BUDGET_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
 WITNESS_ELEMENTS = {"cpu": 2**23, "cuda": 2**25}
-WITNESSES = 64
+# The most elements of weights that one batched matmul of the oracle decodes, and that stay decoded for a whole verdict.
+BATCH_ELEMENTS = {"cpu": 2**18, "cuda": 2**23}
+KEPT_ELEMENTS = 2**21
+FEW_WITNESSES, WITNESSES = 8, 64
 MOST_WITNESSED = 2048  # tokens at once, however narrow they are
 
 # Past either limit on T·H or on T·k·H·I, about this many tokens are judged and not all.

@@ -5,15 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from moecheck.core.case import CHOICES, OPT_INS, Case, Split
+from moecheck.core.case import FIELDS, FLAGS, Case
+from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
 
 Condition = dict[str, Any]
 
-_SIZES = ("tokens", "hidden", "intermediate", "experts", "top_k", "shared_intermediate", "block_size")
+_SIZES = tuple(name for name, each in FIELDS.items() if each.is_size)
+_KINDS = tuple(name for name, each in FIELDS.items() if each.choices)
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "either_width", "elements")
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
-_FLAGS = ("bias", "relations", *OPT_INS, *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits")
+_FLAGS = (*FLAGS, "relations", *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits")
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
 
@@ -23,12 +25,14 @@ def holds(condition: Mapping[str, Any], case: Case) -> bool:
 
 def check_condition(condition: Mapping[str, Any], name: str, owner: str) -> None:
     """Raise unless it is well formed. It goes by `name` in `owner`."""
-    only_known(condition, (*_NUMBERS, *CHOICES, *_FLAGS), f"{name} of {owner}")
+    only_known(condition, (*_NUMBERS, *_KINDS, *_FLAGS), f"{name} of {owner}")
     for key, wanted in condition.items():
         _check_one(key, wanted, f"{name}.{key} of {owner}")
 
 
 def fact(case: Case, name: str) -> Any:
+    if name in FIELDS:
+        return getattr(case, name)
     split = case.split or Split()
     if name in ("ep", "sharded_adapters"):
         return getattr(split, name)
@@ -71,7 +75,7 @@ def _check_one(name: str, wanted: Any, where: str) -> None:
     elif name in _FLAGS:
         valid, expected = all(isinstance(v, bool) for v in values), "true or false"
     else:
-        valid, expected = all(isinstance(v, str) and v in CHOICES[name] for v in values), ", ".join(CHOICES[name])
+        valid, expected = all(map(FIELDS[name].takes, values)), ", ".join(FIELDS[name].choices)
     if not values or not valid:
         raise InputError(f"{where} takes {expected}; got {wanted!r:.60}")
     if isinstance(wanted, dict):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck.core.case import MXFP4_BLOCK
 from moecheck.core.problem import Problem, Projection
 
 
@@ -30,7 +29,7 @@ def joined_projection(p: Problem, interleaved: bool) -> Projection:
         up = getattr(p.up, name)
         return None if up is None else joined(getattr(p.gate, name, None), up, 1, interleaved)
 
-    return Projection(join("weight"), join("scales"), join("bias"))
+    return replace(p.up.without_adapters(), weight=join("weight"), scales=join("scales"), bias=join("bias"))
 
 
 def grown(tensor: Tensor, *sizes: int) -> Tensor:
@@ -59,11 +58,12 @@ def padded(p: Problem, hidden_multiple: int, intermediate_multiple: int) -> Prob
             return grown(tensor.unflatten(1, (parts, q.shape[1] // parts)), out // parts, *rest).flatten(1, 2)
 
         scales = q.scales
-        if scales is not None and (q.format == "mxfp4" or scales.shape[1] == q.shape[1] > 1):
-            scales = outputs(scales, n // MXFP4_BLOCK if q.format == "mxfp4" else 1)
+        block = q.storage.size_step(1)  # the inputs that share a scale, if rows must hold whole blocks
+        if scales is not None and (block > 1 or scales.shape[1] == q.shape[1] > 1):
+            scales = outputs(scales, n // block if block > 1 else 1)
         return replace(
             q,
-            weight=outputs(q.weight, n // 2 if q.format == "mxfp4" else n),
+            weight=outputs(q.weight, n // q.storage.packing),
             scales=scales,
             bias=None if q.bias is None else outputs(q.bias),
             lora_a=None if q.lora_a is None else grown(q.lora_a, n),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +21,13 @@ def expert_shard(p: Problem, local: Sequence[int]) -> Problem:
     """The part of a whole layer on the rank with those experts. The owner of expert 0 has the shared one too."""
     index = list(local)
 
-    def pick(tensor: Tensor | None, dim: int) -> Tensor | None:
-        return None if tensor is None else tensor[(slice(None),) * dim + (index,)].contiguous()
-
     def owned(_: str, q: Projection) -> Projection:
-        return Projection(q.weight[index], pick(q.scales, 0), pick(q.bias, 0), pick(q.lora_a, 1), pick(q.lora_b, 1))
+        tensors = {name: tensor for name, tensor in vars(q).items() if isinstance(tensor, Tensor)}
+        picked: dict[str, Any] = {
+            name: (tensor[:, index] if name in ("lora_a", "lora_b") else tensor[index]).contiguous()
+            for name, tensor in tensors.items()
+        }
+        return replace(q, **picked)
 
     mapping = expert_map(p.experts, local, p.x.device)
     return replace(p.with_projections(owned), expert_map=mapping, shared=p.shared if 0 in local else None)
@@ -35,22 +38,15 @@ def tensor_shard(p: Problem, rank: int, size: int) -> Problem:
     if size == 1:
         return p
 
-    def cut(tensor: Tensor, dim: int) -> Tensor:
-        return tensor.chunk(size, dim)[rank].contiguous()
-
-    def cut_if_any(tensor: Tensor | None, dim: int) -> Tensor | None:
-        return None if tensor is None else cut(tensor, dim)
-
-    def cut_scales(scales: Tensor | None, dim: int) -> Tensor | None:
-        return scales if scales is None or scales.shape[dim] == 1 else cut(scales, dim)
+    def cut(tensor: Tensor | None, dim: int) -> Tensor | None:
+        return None if tensor is None else tensor.chunk(size, dim)[rank].contiguous()
 
     def outputs(q: Projection) -> Projection:
-        scales, bias, lora_b = cut_scales(q.scales, 1), cut_if_any(q.bias, 1), cut_if_any(q.lora_b, 2)
-        return Projection(cut(q.weight, 1), scales, bias, q.lora_a, lora_b)
+        return replace(q, **q.storage.shard(q, 1, rank, size), bias=cut(q.bias, 1), lora_b=cut(q.lora_b, 2))
 
     def inputs(q: Projection) -> Projection:
-        scales, bias, lora_a = cut_scales(q.scales, 2), q.bias if rank == 0 else None, cut_if_any(q.lora_a, 3)
-        return Projection(cut(q.weight, 2), scales, bias, lora_a, q.lora_b)
+        bias = q.bias if rank == 0 else None
+        return replace(q, **q.storage.shard(q, 2, rank, size), bias=bias, lora_a=cut(q.lora_a, 3))
 
     return p.with_all_projections(lambda name, q: inputs(q) if name == "down" else outputs(q))
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import MAX_SLOTS, MAX_WORLD, Case, Split
+from moecheck.core.case import MAX_SLOTS, Case
+from moecheck.core.case_parts import MAX_WORLD, Split
 from moecheck.core.errors import InputError
 
 

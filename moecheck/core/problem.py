@@ -10,10 +10,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from moecheck.core.activation import Activation
-from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK, AdapterFile
+from moecheck.core.activation import Activation, as_activation
+from moecheck.core.case_parts import AdapterFile
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError
-from moecheck.core.formats import FP8, TORCH_DTYPES, decode_mxfp4, fp8_scale_shape, spread_scales
+from moecheck.core.formats import find_format, unnamed_format
+from moecheck.core.formats.base import WeightFormat
+from moecheck.core.formats.fp8 import FP8_BLOCK
+from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.tensors import map_tensors, named_tensors, require_shape
 
 
@@ -21,29 +25,19 @@ from moecheck.core.tensors import map_tensors, named_tensors, require_shape
 class Projection:
     """`v·Wᵀ + bias + (v·Aᵀ)·Bᵀ` for each local expert. The adapter's scale is folded into B."""
 
-    weight: Tensor  # [E_local, out, in]; for MXFP4 uint8 [E_local, out, in/2]
-    # For MXFP4 uint8 [E_local, out, in/32]. For FP8 float32 [E_local, 1, 1], [E_local, out, 1] or, by block,
-    # [E_local, ⌈out/128⌉, ⌈in/128⌉].
+    weight: Tensor  # [E_local, out, in]. The format's file says how it and the scales are stored
     scales: Tensor | None = None
     bias: Tensor | None = None  # [E_local, out]
     lora_a: Tensor | None = None  # [L, E_local, R, in], zero past a slot's rank
     lora_b: Tensor | None = None  # [L, E_local, out, R]
     # Above 1, the adapters are fully sharded: gate and up hold that share of A's ranks, and down of B's outputs.
     adapter_shards: int = 1
+    weight_format: str | None = None  # plain, FP8 and MXFP4 weights need not give it
 
     def __post_init__(self) -> None:
         require_shape("weight", self.weight, ("E_local", "out", "in"))
         E, out, n = self.shape
-        if self.weight.dtype == FP8:
-            shapes = [(E, *fp8_scale_shape(name, out, n)) for name in FP8_FORMATS]
-            if self.scales is None or self.scales.dtype != torch.float32 or self.scales.shape not in shapes:
-                raise InputError(f"FP8 weights need float32 scales of shape {' or '.join(map(str, shapes))}")
-        elif self.scales is not None:
-            if n % MXFP4_BLOCK or {self.weight.dtype, self.scales.dtype} != {torch.uint8}:
-                raise InputError(f"MXFP4 needs uint8 weight and scales, in blocks of {MXFP4_BLOCK} inputs")
-            require_shape("scales", self.scales, (E, out, n // MXFP4_BLOCK))
-        elif not self.weight.is_floating_point():
-            raise InputError(f"a weight of {self.weight.dtype} needs scales")
+        self.storage.check(self)
         if self.bias is not None:
             require_shape("bias", self.bias, (E, out))
         if (self.lora_a is None) != (self.lora_b is None):
@@ -55,14 +49,21 @@ class Projection:
                 require_shape("lora_b", self.lora_b, (L, E, out // self.adapter_shards, R))
 
     @property
+    def storage(self) -> WeightFormat:
+        if self.weight_format is None:
+            return unnamed_format(self.weight, self.scales)
+        return find_format(self.weight_format)
+
+    @property
     def format(self) -> str:
-        return "plain" if self.scales is None else "fp8" if self.weight.dtype == FP8 else "mxfp4"
+        """The name of its format, which for all three of FP8 is `fp8`."""
+        return self.storage.family
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """`(E_local, out, in)`, whatever the storage."""
         E, out, stored = self.weight.shape
-        return E, out, 2 * stored if self.format == "mxfp4" else stored
+        return E, out, stored if self.scales is None else stored * self.storage.packing
 
     @property
     def rank(self) -> int:
@@ -70,12 +71,12 @@ class Projection:
 
     def dense(self, e: int | slice | Tensor) -> Tensor:
         """Local expert `e`'s weight as float32 [out, in]."""
-        if self.scales is None:
-            return self.weight[e].to(torch.float32, copy=True)
-        if self.format == "fp8":
-            _, out, n = self.shape
-            return self.weight[e].float() * spread_scales(spread_scales(self.scales[e], -2, out), -1, n)
-        return decode_mxfp4(self.weight[e], self.scales[e])
+        return self.storage.decode(self, e)
+
+    @property
+    def fp8_inputs(self) -> InputQuantization:
+        """What `fp8_activations` means for it: a scale for each block where the weight has one, else for the row."""
+        return InputQuantization(FP8_BLOCK if self.scales is not None and self.scales.shape[2] > 1 else None)
 
     def without_adapters(self) -> "Projection":
         return replace(self, lora_a=None, lora_b=None, adapter_shards=1)
@@ -129,13 +130,11 @@ class Problem:
     gate: Projection | None  # out, in = I, H; None with an ungated activation
     up: Projection  # out, in = I, H
     down: Projection  # out, in = H, I
-    activation: Activation
+    activation: Activation  # its name, or a torch function, may be given instead
     token_slot: Tensor  # [T] int32, −1 for no adapter
     slot_enabled: Tensor  # [L] bool; tokens of a disabled slot get the base model
     expert_map: Tensor | None = None  # [E] int32: local index, or −1 where another rank owns the expert
-    # The inputs of the base matmuls are rounded to FP8, scaled so that the largest is 448: of each 128 where the
-    # weight has a scale for each 128 inputs, else of the row. Adapters get them unrounded.
-    fp8_activations: bool = False
+    fp8_activations: bool = False  # the base matmuls' inputs are quantized, each as `Projection.fp8_inputs` says
     weight_on_input: bool = False  # an expert gets `w · x`, and its output is not weighted
     shared: SharedExpert | None = None  # its output is added to each token's
     tp_group: Group | None = None  # given with fully sharded adapters
@@ -143,8 +142,10 @@ class Problem:
     shared_a: bool = False  # gate's A equals up's
     shared_factors: bool = False  # every expert has the same A for gate, the same for up, and the same B for down
     adapter_files: tuple[AdapterFile, ...] = ()  # where each slot was read from, for a target with its own loader
+    input_quantization: InputQuantization | None = None  # another rule than that of `fp8_activations`, for any weights
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "activation", as_activation(self.activation, gated=self.gate is not None))
         if self.activation.gated == (self.gate is None):
             raise InputError(f"{self.activation.name} takes {'a' if self.activation.gated else 'no'} gate projection")
         E, I, H = (self.gate or self.up).shape
@@ -173,6 +174,10 @@ class Problem:
     @property
     def projections(self) -> dict[str, Projection]:
         return _present(self.gate, self.up, self.down)
+
+    def quantization_for(self, q: Projection) -> InputQuantization | None:
+        """How the inputs of that projection's base matmul are quantized."""
+        return self.input_quantization or (q.fp8_inputs if self.fp8_activations else None)
 
     @property
     def tokens(self) -> int:

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import Case, Split, size_step, unused_fields
+from moecheck.core.case import Case, size_step, unused_fields
+from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports

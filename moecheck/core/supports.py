@@ -1,25 +1,17 @@
 """What a target takes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import (
-    ACTIVATIONS,
-    ALL_ACTIVATIONS,
-    DTYPES,
-    INDEX_LAYOUTS,
-    OPT_INS,
-    WEIGHT_FORMATS,
-    Case,
-    Split,
-    describe_stage,
-    unused_fields,
-)
+from moecheck.core.activation import as_activation
+from moecheck.core.case import DTYPES, FIELDS, FLAGS, LISTED, Case, describe_stage, unused_fields
+from moecheck.core.case_parts import Split
 from moecheck.core.conditions import check_condition, holds
 from moecheck.core.errors import InputError
 
-_LISTS = {"dtypes": DTYPES, "weight_formats": WEIGHT_FORMATS, "activations": ALL_ACTIVATIONS, "indices": INDEX_LAYOUTS}
+DEFAULT_ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
+_ONE_RANK = Split()
 _LEAST = {"hidden_multiple": 1, "intermediate_multiple": 1, "max_experts": 1, "max_slots": 0, "max_rank": 1}
 
 
@@ -29,7 +21,7 @@ class Supports:
 
     dtypes: tuple[str, ...] = tuple(DTYPES)
     weight_formats: tuple[str, ...] = ("plain", "mxfp4")
-    activations: tuple[str, ...] = ACTIVATIONS
+    activations: tuple[Any, ...] = DEFAULT_ACTIVATIONS  # names; one's own is given as a torch function
     bias: bool = True
     expert_map: bool = True
     hidden_multiple: int = 1
@@ -52,11 +44,17 @@ class Supports:
     stage: str = "layer"  # set from the target's own `stage`
 
     def __post_init__(self) -> None:
-        for name, known in _LISTS.items():
-            values = getattr(self, name)
-            if isinstance(values, str) or not values or any(value not in known for value in values):
-                raise InputError(f"Supports.{name} must list some of {', '.join(known)}; got {values!r:.80}")
-            object.__setattr__(self, name, tuple(value for value in known if value in values))
+        for declared in (FIELDS[name] for name in LISTED):
+            given = values = getattr(self, declared.supports)
+            if declared.supports == "activations" and isinstance(given, Collection) and not isinstance(given, str):
+                values = [as_activation(each).name if callable(each) else each for each in given]
+            if isinstance(values, str) or not isinstance(values, Collection) or not all(map(declared.takes, values)):
+                values = ()
+            if not values:
+                known = ", ".join(declared.choices)
+                raise InputError(f"Supports.{declared.supports} must list some of {known}; got {given!r:.80}")
+            in_order = dict.fromkeys((*(each for each in declared.choices if each in values), *values))
+            object.__setattr__(self, declared.supports, tuple(in_order))
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if not (value is None and name.startswith("max")) and (type(value) is not int or value < least):
@@ -71,11 +69,9 @@ class Supports:
     @classmethod
     def everything(cls) -> "Supports":
         """No limits, and every opt-in but CUDA graphs."""
-        return cls(
-            *(tuple(DTYPES), WEIGHT_FORMATS, ALL_ACTIVATIONS),
-            indices=INDEX_LAYOUTS,
-            **dict.fromkeys((*OPT_INS, "shared_expert", "sharded_adapters"), True),  # type: ignore[arg-type]
-        )
+        lists: dict[str, Any] = {FIELDS[name].supports: tuple(FIELDS[name].choices) for name in LISTED}
+        flags: dict[str, Any] = dict.fromkeys((*FLAGS, "shared_expert", "sharded_adapters"), True)
+        return cls(**lists, **flags)
 
     def narrowed(self, limits: Mapping[str, Any]) -> "Supports":
         """With those fields replaced. They may come from a file."""
@@ -89,13 +85,11 @@ class Supports:
         if case.stage != self.stage:
             return f"the case is for {describe_stage(case.stage)}, and the target is {describe_stage(self.stage)}"
         unused = unused_fields(case.stage)
-        for name in ("dtype", "weight_format", "activation"):
-            if name not in unused and getattr(case, name) not in getattr(self, f"{name}s"):
-                return f"{getattr(case, name)} is not supported"
-        if "indices" not in unused and case.indices not in self.indices:
-            return f"{case.indices} indices are not supported"
-        split = case.split or Split()
-        needs = {name: getattr(case, name) for name in ("bias", *OPT_INS)}
+        for name in LISTED:
+            if name not in unused and (value := getattr(case, name)) not in getattr(self, FIELDS[name].supports):
+                return f"{value} indices are not supported" if name == "indices" else f"{value} is not supported"
+        split = case.split or _ONE_RANK
+        needs = {name: getattr(case, name) for name in FLAGS}
         needs |= {"shared_expert": case.shared_intermediate, "sharded_adapters": split.sharded_adapters}
         needs |= {"expert_map": case.has_expert_map, "shared_a": case.shared_a and not case.adapters}
         for name, needed in needs.items():

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from moecheck.core.case import STAGE_FIELDS, Case
+from moecheck.core.case import STAGES, Case
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
@@ -99,8 +99,8 @@ def _name_stage(target: FunctionTarget | PreparedTarget) -> None:
     """Put the stage's name among what it supports, where those who draw cases look."""
     if isinstance(target.stage, Stage):
         name = target.stage.name
-        if name in ("layer", *STAGE_FIELDS):
+        if name in ("layer", *STAGES):
             raise InputError(f"{name!r} is a built-in stage; give yours another name")
-    elif (name := _OTHER_NAMES.get(str(target.stage), target.stage)) not in ("layer", *STAGE_FIELDS):
-        raise InputError(f"a target's stage must be a Stage, or one of {', '.join(STAGE_FIELDS)}; got {name!r:.60}")
+    elif (name := _OTHER_NAMES.get(str(target.stage), target.stage)) not in ("layer", *STAGES):
+        raise InputError(f"a target's stage must be a Stage, or one of {', '.join(STAGES)}; got {name!r:.60}")
     object.__setattr__(target, "supports", replace(target.supports, stage=name))

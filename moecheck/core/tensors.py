@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from moecheck.core.activation import Activation
 from moecheck.core.errors import InputError
+from moecheck.core.input_quantization import InputQuantization
 
 _Holder = TypeVar("_Holder")
 
@@ -41,6 +43,6 @@ def require_shape(name: str, tensor: Tensor, shape: tuple[int | str, ...]) -> No
 def _parts(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, tuple | list):
         return dict(enumerate(holder))
-    if is_dataclass(holder) and not isinstance(holder, type):
+    if is_dataclass(holder) and not isinstance(holder, type | Activation | InputQuantization):
         return {field.name: getattr(holder, field.name) for field in fields(holder) if field.init}
     return {}

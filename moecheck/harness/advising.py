@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.tensors import map_tensors, named_tensors
 from moecheck.harness.calling import Ended
 from moecheck.oracle import Verdict

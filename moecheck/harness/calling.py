@@ -16,7 +16,7 @@ from moecheck.core.target import Target
 from moecheck.core.tensors import map_tensors
 from moecheck.harness.guards import Guarded, PoisonedAllocations
 from moecheck.harness.launches import launches
-from moecheck.oracle.layer import wrong_form
+from moecheck.oracle.verdict import wrong_form
 
 Clock = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -24,13 +24,14 @@ _REFUSALS = (ValueError, AssertionError, RuntimeError)
 REFUSED = "refused"  # the signature of a skip for which the target raised `Unsupported`
 reference_calls: set[str] = set()  # the functions of the reference that targets have called, until it is cleared
 
+_CHECKS = ("operation_check", "layer_check")
 # Frames that stand between the target's own, or around them.
 _PLUMBING = (
     "contextlib.py",
     "/triton/runtime/",
     "/moecheck/interpreter/",
     "/core/target.py",
-    *(f"/harness/{name}.py" for name in ("autotuning", "calling", "guards", "launches", "layer_check", "stage_check")),
+    *(f"/harness/{name}.py" for name in ("autotuning", "calling", "guards", "launches", *_CHECKS)),
 )
 _LIBRARIES = ("site-packages", "dist-packages", "<string>")
 _MOST_FRAMES = 8
@@ -69,8 +70,8 @@ def one_call(target: Target, p: Problem, device: torch.device, clock: Clock = co
     with in_target(device, clock):
         output = kept(target.prepare(guarded.problem)(guarded.problem), guarded)
     require_intact(guarded)
-    if fault := wrong_form(output, p.x):
-        raise Ended("fail", fault, "form")
+    if (fault := wrong_form(output, p.x)) is not None:
+        raise Ended("fail", fault.reason, fault.cause)
     return output
 
 

@@ -1,4 +1,4 @@
-"""Putting one target through one problem: its calls, in hostile memory, and the oracle's word on each."""
+"""What the whole layer gets beyond any operation: further calls, CUDA graphs, and a search for where an error lies."""
 
 import contextlib
 import itertools
@@ -6,75 +6,39 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from moecheck.core.case import Case
-from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import Layer, Target
-from moecheck.harness.advising import nudged
-from moecheck.harness.calling import Clock, Ended, in_target, kept, one_call, require_intact
+from moecheck.harness.calling import Ended, kept, one_call, require_intact
 from moecheck.harness.digest import digest
 from moecheck.harness.further_calls import Call, further_calls, sequence_calls
 from moecheck.harness.guards import Guarded
 from moecheck.harness.locating import with_place
-from moecheck.oracle import Expectation, Verdict
-from moecheck.oracle.sampled import SampledExpectation, expect_any_size
-from moecheck.records.result import Detail
+from moecheck.harness.operation_check import OperationCheck
+from moecheck.oracle import Verdict
+from moecheck.oracle.diagnosis.location import first_departure
 from moecheck.system.graphs import capture, waits_for_device
 
 
-class LayerCheck:
-    """One case's problem, with the truths worked out for it so far. Many targets can be put through one."""
+class LayerCheck(OperationCheck):
+    def _wants_a_repeat(self, target: Target) -> bool:
+        """A whole layer takes the interpreter too long to repeat every case."""
+        return self.device.type == "cuda" or self.case.relations
 
-    def __init__(self, case: Case, problem: Problem, device: torch.device, clock: Clock, detail: Detail) -> None:
-        """The target runs on `device`, and the oracle where `problem` lies."""
-        self.case, self.problem, self._device, self._clock = case, problem, device, clock
-        self._detail = detail
-        self._expectations: dict[tuple[str, Precision], Expectation | SampledExpectation] = {}
-        self._digest: str | None = None  # of the outputs of the target being examined
+    def _explained(self, failure: Verdict, target: Target, layer: Layer, given: Problem) -> Verdict:
+        if self.detail == "status":
+            return failure
+        if self.detail == "place":
+            failure = with_place(failure, target, self.problem, self.device, self.clock)
+        if not failure.tokens or not hasattr(layer, "intermediates") or failure.sampled:
+            return failure
+        stage = self._first_departure(target, layer, given, failure)
+        return replace(failure, reason=f"{failure.reason} {stage}".strip())
 
-    def run(self, target: Target) -> Verdict:
-        guarded = Guarded(self.problem, self._device)
-        with self._in_target():
-            layer = target.prepare(guarded.problem)
-            output = kept(layer(guarded.problem), guarded)
-        require_intact(guarded)
-        verdict = self._expectation(target).judge(output, diagnose=self._detail != "status")
-        self._digest = digest(output)
-        if verdict.status == "fail" and self._detail == "status":
-            return verdict
-        if verdict.status == "fail":
-            if self._detail == "place":
-                verdict = with_place(verdict, target, self.problem, self._device, self._clock)
-            return self._with_stage(verdict, target, layer, guarded.problem)
-        other = None
-        if self.case.relations or self._device.type == "cuda":  # on a GPU a repeat costs nothing, and may show a race
-            other = self._repeat(target, layer, guarded, output)
-        if other is None:
-            other = self._call_again(target, layer, guarded.problem, output)
-        return replace(verdict if other is None else other, digest=self._digest)
-
-    def nudged(self) -> "LayerCheck":
-        return LayerCheck(self.case, nudged(self.problem), self._device, self._clock, "cause")
-
-    def _repeat(self, target: Target, layer: Layer, guarded: Guarded, first: Tensor) -> Verdict | None:
-        with self._in_target():
-            second = kept(layer(guarded.problem), guarded)
-        require_intact(guarded)
-        if isinstance(second, Tensor) and second.dtype == first.dtype and torch.equal(first, second):
-            return None
-        verdict = self._expectation(target).judge(second, measure=False)
-        if verdict.status == "fail":
-            return replace(verdict, reason=f"The first call was right, but not a repeat of it. {verdict.reason}")
-        if target.deterministic and (changed := int(((first != second) & ~(first.isnan() & second.isnan())).sum())):
-            reason = f"The target promises equal bits, but a repeat changed {changed} elements."
-            raise Ended("fail", reason, "not repeatable")
-        return None
-
-    def _call_again(self, target: Target, layer: Layer, given: Problem, first: Tensor) -> Verdict | None:
-        """The first failure among the further calls; else the first that is inconclusive."""
+    def _after_further_calls(self, verdict: Verdict, target: Target, layer: Layer, given: Any, first: Any) -> Verdict:
+        """The first failure among them; else the first that is inconclusive; else `verdict`."""
+        bits = verdict.digest
         replay, unsure = None, None
         if self.case.relations and target.supports.cuda_graphs and given.x.is_cuda and first.numel():
             with self._in_target(poisoned=False):
@@ -84,7 +48,7 @@ class LayerCheck:
                 replay = _graph_of(layer, given)
         related = further_calls(self.problem, first) if self.case.relations else ()
         for call in itertools.chain(sequence_calls(self.case, self.problem), related):
-            guarded = Guarded(call.given, self._device)
+            guarded = Guarded(call.given, self.device)
             with self._in_target():
                 if call.new_adapters:
                     layer.set_adapters(guarded.problem)
@@ -92,54 +56,42 @@ class LayerCheck:
                 if replay and call.new_adapters:
                     outputs["a graph's replay"] = kept(replay(guarded.problem), guarded)
             require_intact(guarded)
-            self._digest = digest(outputs["one"], self._digest)
+            bits = digest(outputs["one"], bits)
             for what, output in outputs.items():
-                if (verdict := self._judge(target, call, output)).status == "fail":
-                    return self._blame(target, call, verdict, what)
-                if unsure is None and not verdict:
-                    unsure = verdict
-        return unsure
+                if (other := self._judged_call(target, call, output)).status == "fail":
+                    return replace(self._blame(target, call, other, what), digest=bits)
+                if unsure is None and not other:
+                    unsure = other
+        return replace(verdict if unsure is None else unsure, digest=bits)
 
-    def _judge(self, target: Target, call: Call, output: Any) -> Verdict:
-        well_formed = isinstance(output, Tensor) and output.shape == call.given.x.shape
-        return self._expectation(target, call).judge(call.restore(output) if well_formed else output, measure=False)
+    def _judged_call(self, target: Target, call: Call, output: Any) -> Verdict:
+        if isinstance(output, Tensor) and output.shape == call.given.x.shape:
+            output = call.restore(output)
+        name = "" if call.judged_as is None else call.truth or call.name
+        return self._judged(target, output, name, call.judged_as, measure=False)
 
     def _blame(self, target: Target, call: Call, verdict: Verdict, what: str) -> Verdict:
         reason = f"The first call was right, but not {what} {call.name}. {verdict.reason}"
         verdict = replace(verdict, reason=reason, cause=call.cause or verdict.cause, looser_contract="")
         with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
-            if self._judge(target, call, one_call(target, call.given, self._device, self._clock)).status != "fail":
+            if self._judged_call(target, call, one_call(target, call.given, self.device, self.clock)).status != "fail":
                 stale = "A newly prepared layer gets it right: something old is kept."
-                explanation = f"{verdict.explanation} {stale}" if reason.endswith(verdict.explanation) else stale
+                explanation = stale if verdict.sampled else f"{verdict.explanation} {stale}"
                 return replace(
                     verdict, reason=f"{reason} {stale}", cause="stale state", explanation=explanation.strip()
                 )
         return verdict
 
-    def _with_stage(self, verdict: Verdict, target: Target, layer: Layer, given: Problem) -> Verdict:
-        expectation = self._expectation(target)
-        if not verdict.tokens or not hasattr(layer, "intermediates") or not isinstance(expectation, Expectation):
-            return verdict
+    def _first_departure(self, target: Target, layer: Any, given: Problem, failure: Verdict) -> str:
         try:
             with self._in_target():
                 shown = layer.intermediates(given)
         except Ended as ended:
-            return replace(verdict, reason=f"{verdict.reason} Its intermediates could not be had: {ended.reason}")
-        if isinstance(shown, Mapping) and all(isinstance(each, Tensor) for each in shown.values()):
-            shown = {name: each.to(self.problem.x.device) for name, each in shown.items()}
-            stage = expectation.first_departure(shown, verdict.tokens)
-        else:
-            stage = "Its intermediates must be a dict of tensors."
-        return replace(verdict, reason=f"{verdict.reason} {stage}".strip())
-
-    def _expectation(self, target: Target, call: Call | None = None) -> Expectation | SampledExpectation:
-        name, p = (call.truth or call.name, call.judged_as) if call and call.judged_as else ("", self.problem)
-        if (name, target.precision) not in self._expectations:
-            self._expectations[name, target.precision] = expect_any_size(p, target.precision)
-        return self._expectations[name, target.precision]
-
-    def _in_target(self, poisoned: bool = True) -> contextlib.AbstractContextManager[None]:
-        return in_target(self._device, self._clock, poisoned)
+            return f"Its intermediates could not be had: {ended.reason}"
+        if not isinstance(shown, Mapping) or not all(isinstance(each, Tensor) for each in shown.values()):
+            return "Its intermediates must be a dict of tensors."
+        shown = {name: each.to(self.problem.x.device) for name, each in shown.items()}
+        return first_departure(self.problem, target.precision, shown, failure.tokens)
 
 
 def _graph_of(layer: Layer, p: Problem) -> Callable[[Problem], Tensor]:

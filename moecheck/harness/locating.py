@@ -11,7 +11,7 @@ from moecheck.core.problem import Problem, Projection
 from moecheck.core.target import Target
 from moecheck.harness.calling import Clock, Ended, one_call
 from moecheck.oracle import Verdict, expect
-from moecheck.oracle.projections import wrong_projection
+from moecheck.oracle.diagnosis.projections import wrong_projection
 
 _BLOCK = 16  # the narrowest tile of any matmul
 _LEAST_BUDGET_USED = 5  # a smaller error would go away with any part

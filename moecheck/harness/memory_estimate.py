@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from moecheck.core.case import Case, Split
+from moecheck.core.case import Case
+from moecheck.core.case_parts import Split
 from moecheck.core.chunks import (
     BUDGET_ELEMENTS,
     GENERATOR_ELEMENTS,
@@ -13,11 +14,17 @@ from moecheck.core.chunks import (
     WITNESSES,
     is_sampled,
 )
+from moecheck.core.formats import find_format
 
 # What an idle worker holds: torch and Triton on the host, and a CUDA context on a card.
 PROCESS_BYTES = {"cpu": 384 * 2**20, "cuda": 640 * 2**20}
 # Small tensors and the allocator's rounding. On the host, freed blocks that malloc cannot reuse come on top.
 _FIXED, _HOST_SLACK = 2**24, 1.05
+
+
+def most_workers(device_type: str, memory_budget: int) -> int:
+    """As many as may idle in a quarter of the budget."""
+    return max(1, memory_budget // 4 // PROCESS_BYTES[device_type])
 
 
 def is_light(case: Case) -> bool:
@@ -49,7 +56,7 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         kept = (rows + 16 * T * case.hidden + 2 * held * (case.split.transport != "in-turn")) * case.split.world
         judging = kept + max(at_once * (copies + need), _parts_bytes(case) + _oracle_bytes(case, T, device_type))
     else:  # what the target has packed stays while the oracle works, and the rest lasts for a call
-        packs = case.weight_format == "mxfp4" or not target_need or need > case.weight_bytes
+        packs = find_format(case.weight_format).packing > 1 or not target_need or need > case.weight_bytes
         packed = min(need, case.weight_bytes * packs + _adapter_bytes(case, 16))
         judging = copies + packed + max(need - packed, _oracle_bytes(case, T, device_type))
     if case.stage != "layer":  # its output has a row for each pair, whose truth, σ and z are all held in float64

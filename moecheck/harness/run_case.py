@@ -14,6 +14,7 @@ import torch
 from moecheck import interpreter
 from moecheck.core.case import Case
 from moecheck.core.chunks import CHUNK_TOKENS
+from moecheck.core.operation import Operation
 from moecheck.core.target import Target
 from moecheck.harness.advising import with_advice
 from moecheck.harness.autotuning import sweep
@@ -21,10 +22,10 @@ from moecheck.harness.calling import REFUSED, Clock, Ended, out_of_memory, refer
 from moecheck.harness.launches import launches
 from moecheck.harness.layer_check import LayerCheck
 from moecheck.harness.memory_estimate import is_light, peak_bytes
+from moecheck.harness.operation_check import OperationCheck
+from moecheck.harness.operations import operation_of
 from moecheck.harness.parallel.processes import RankProcesses
 from moecheck.harness.parallel.split_check import SplitCheck
-from moecheck.harness.stage_check import StageCheck
-from moecheck.inputs.building import build
 from moecheck.records.result import PAST_A_LIMIT, Detail, Result
 from moecheck.system.memory import MemoryBudget, TooLarge
 
@@ -36,36 +37,25 @@ _NEEDS_A_RESET = (
     "It is right until a trial launch comes first, as the autotuner makes them on a GPU. "
     "A kernel that reads what it writes needs reset_to_zero or restore_value."
 )
-# The function of the reference that gives each stage's answer.
-_REFERENCE_OF = {
-    "layer": "layer",
-    "route": "route",
-    "align": "align",
-    "project": "project_pairs",
-    "lora": "adapter_terms",
-    "activate": "activate",
-    "combine": "combine_local",
-}
 
-Check = LayerCheck | SplitCheck | StageCheck
-CheckMaker = Callable[[Case], Check]
+Check = OperationCheck | SplitCheck
+CheckMaker = Callable[[Case, Operation], Check]
 
 
 def prepare_check(
     case: Case,
+    operation: Operation,
     device: torch.device | str,
     clock: Clock = contextlib.nullcontext,
     processes: RankProcesses | None = None,
     detail: Detail = "cause",
 ) -> Check:
     device = torch.device(device)
-    home = torch.device("cpu") if is_light(case) else device
-    if case.stage != "layer":
-        return StageCheck(case, home, device, clock)
-    p = build(case, home)
-    if case.split is None:
-        return LayerCheck(case, p, device, clock, detail)
-    return SplitCheck(case, p, device, clock, processes)
+    problem = operation.problem(case, torch.device("cpu") if is_light(case) else device)
+    if case.split is not None:
+        return SplitCheck(case, problem, device, clock, processes, all_witnesses=detail == "figures")
+    kind = LayerCheck if case.stage == "layer" else OperationCheck
+    return kind(operation, case, problem, device, clock, detail)
 
 
 def run_case(
@@ -88,10 +78,13 @@ def run_case(
     try:
         with budget.reserve(max(needed, min(budget.limit, int(needed * margin)))):
             start = time.perf_counter()
-            result = try_case(case, target, lambda of: prepare_check(of, device, clock, processes, detail))
+            make_check = functools.partial(
+                prepare_check, device=device, clock=clock, processes=processes, detail=detail
+            )
+            result = try_case(case, target, make_check)
             return replace(result, seconds=time.perf_counter() - start, estimate_bytes=needed)
     except TooLarge as error:
-        return Result(case, "skip", str(error), estimate_bytes=needed)
+        return Result(case, "skip", str(error), estimate_bytes=needed, code="too large")
 
 
 def try_case(case: Case, target: Target, make_check: CheckMaker) -> Result:
@@ -109,13 +102,13 @@ def try_case(case: Case, target: Target, make_check: CheckMaker) -> Result:
         if _attempt(fresh, target, make_check).is_failure:
             return replace(result, reason=f"{result.reason} Confirmed on fresh values.")
     reason = f"a marginal alarm did not recur on {_FRESH_DRAWS} fresh draws of values: {result.reason}"
-    return replace(result, status="inconclusive", reason=reason, signature="")
+    return replace(result, status="inconclusive", reason=reason, signature="", code="marginal")
 
 
 def is_refused(case: Case, target: Target, device: torch.device, clock: Clock = contextlib.nullcontext) -> bool:
     """Whether the target raises `Unsupported` for it."""
     try:
-        prepare_check(case, device, clock, detail="status").run(target)
+        prepare_check(case, operation_of(target, case), device, clock, detail="status").run(target)
     except Ended as ended:
         return ended.signature == REFUSED
     return False
@@ -133,7 +126,8 @@ def _attempt(case: Case, target: Target, make_check: CheckMaker) -> Result:
     """With each autotune config in turn, up to the first that does not pass."""
     results: list[Result] = []
     judged: dict[str, dict[str, None]] = defaultdict(dict)
-    check = functools.cache(lambda: make_check(case))
+    operation = operation_of(target, case)
+    check = functools.cache(lambda: make_check(case, operation))
     reference_calls.clear()
     launches().raised.clear()
     with contextlib.closing(sweep().rounds(case.id)) as rounds:
@@ -153,7 +147,7 @@ def _attempt(case: Case, target: Target, make_check: CheckMaker) -> Result:
         if is_after_a_trial:
             result = result.explained_by("autotune trial", _NEEDS_A_RESET)
     if result.status == "pass":  # the first config's bits do not depend on which was the fastest
-        result = replace(result, digest=first_config_digest, remarks=_remarks(case))
+        result = replace(result, digest=first_config_digest, remarks=_remarks(operation))
     return replace(result, configs={kernel: list(labels) for kernel, labels in judged.items()} or None)
 
 
@@ -172,7 +166,11 @@ def _one_round(case: Case, target: Target, check: Callable[[], Check]) -> Result
             return Result(case, "oom", reason)
         raise
     result = Result(
-        *(case, verdict.status, verdict.reason),
+        case=case,
+        status=verdict.status,
+        reason=verdict.reason,
+        code=verdict.code,
+        output=verdict.output,
         signature=verdict.cause,
         explanation=verdict.explanation,
         wrong_tokens=len(verdict.tokens),
@@ -213,11 +211,11 @@ def _past_limit(result: Result, target: Target) -> Result:
     return replace(result, reason=f"{result.reason}\n{rule}")
 
 
-def _remarks(case: Case) -> tuple[str, ...]:
+def _remarks(operation: Operation) -> tuple[str, ...]:
     found = [
         f"A launch of {kernel} raised {error}, and the target carried on without it"
         for kernel, error in launches().raised.items()
     ]
-    if (answer := _REFERENCE_OF.get(case.stage)) in reference_calls:
+    if (answer := operation.reference) in reference_calls:
         found.append(f"The target called moecheck.reference.{answer}, so the reference may be all that was judged")
     return tuple(found)

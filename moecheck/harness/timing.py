@@ -1,20 +1,14 @@
 """Adding the target's speed to a result that passed."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from moecheck.core.case import Case
 from moecheck.core.target import Target
 from moecheck.core.tensors import map_tensors
 from moecheck.harness.calling import Clock, Ended, in_target
 from moecheck.harness.memory_estimate import peak_bytes
-from moecheck.harness.stage_check import stage_of
-from moecheck.inputs.building import build
-from moecheck.oracle import Verdict
-from moecheck.oracle.sampled import expect_any_size
+from moecheck.harness.operations import operation_of
 from moecheck.records.result import Result
 from moecheck.system.stopwatch import FLUSH_BYTES, time_layer
 
@@ -24,13 +18,17 @@ def timed(result: Result, target: Target, device: torch.device, clock: Clock) ->
     case = result.case
     if not _gets_a_time(result):
         return result
-    problem, judge = _problem(case, target, device)
+    operation = operation_of(target, case)
+    problem = operation.problem(case, device)
+    judge = operation.expect(problem, target.precision)
 
     def attempt(graph: bool) -> Result:
         given = map_tensors(problem, torch.clone)
         try:
             with in_target(device, clock, poisoned=False):
                 timing, in_graph, output = time_layer(target.prepare(given), given, device, graph)
+            if fault := operation.malformed(output):
+                raise Ended("fail", fault, "form")
             verdict = judge(output)
             if not verdict:
                 raise Ended(verdict.status, verdict.reason, verdict.cause)
@@ -56,12 +54,3 @@ def timing_bytes(result: Result, device: torch.device) -> int:
 
 def _gets_a_time(result: Result) -> bool:
     return result.status == "pass" and not result.case.split and result.case.tokens > 0
-
-
-def _problem(case: Case, target: Target, device: torch.device) -> tuple[Any, Callable[[Any], Verdict]]:
-    if case.stage == "layer":
-        p = build(case, device)
-        return p, expect_any_size(p, target.precision).judge
-    stage = stage_of(target, case)
-    problem = stage.problem(case, device)
-    return problem, lambda output: stage.judge(problem, output, target.precision)

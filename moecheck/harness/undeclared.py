@@ -13,22 +13,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moecheck.core.case import FP8_FORMATS, MAX_RANK, MAX_SLOTS, Case, Split, unused_fields
+from moecheck.core.case import FIELDS, FLAGS, LISTED, MAX_RANK, MAX_SLOTS, Case, unused_fields
+from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
+from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
 
 Changes = dict[str, Any]
 
-_LISTS = {"dtypes": "dtype", "weight_formats": "weight_format", "activations": "activation", "indices": "indices"}
+_LISTS = {FIELDS[name].supports: name for name in LISTED}
 _WIDEST_MULTIPLE, _MOST_EXPERTS = 256, 1024
 _RANKS = (16, 8, 1)
 # The ways to use each flag. It is a limit if the target refuses all of them.
 _FLAGS: dict[str, list[Changes]] = {
-    "bias": [{"bias": True}],
+    **{name: [{name: True}] for name in FLAGS},
     "expert_map": [{"local_experts": (0,)}],
-    "negative_ids": [{"negative_ids": True}],
-    "strided_x": [{"strided_x": True}],
     "weight_on_input": [{"weight_on_input": True}, {"weight_on_input": True, "top_k": 1}],
     "shared_expert": [{"shared_intermediate": 32}],
     "fp8_activations": [{"fp8_activations": True, "weight_format": name} for name in FP8_FORMATS],

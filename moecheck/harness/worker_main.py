@@ -88,7 +88,7 @@ class _Server:
         while True:
             request = json.loads(self._connection.recv_bytes())
             budget = replace(self.budget, limit=request["limit"] or self.budget.limit)
-            sweep().may_rotate = self._rotates and request["detail"] == "cause"
+            sweep().may_rotate = self._rotates and request["detail"] in ("cause", "figures")
             self.launches.take()
             self.processes.kernels.clear()
             case = Case.from_dict(request["case"])

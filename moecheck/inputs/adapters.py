@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moecheck.core.case import MAX_RANK, AdapterFile, Case
+from moecheck.core.case import MAX_RANK, Case
+from moecheck.core.case_parts import AdapterFile
 from moecheck.core.errors import InputError
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection

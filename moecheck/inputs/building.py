@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from moecheck.core.case import STAGE_FIELDS, Case
+from moecheck.core.case import STAGES, Case
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError
-from moecheck.core.formats import TORCH_DTYPES
 from moecheck.core.problem import Problem
 from moecheck.inputs.adapters import StoredAdapter, with_stored_adapters
 from moecheck.inputs.capture import capture
@@ -19,7 +19,7 @@ _FROM_THE_CHECKPOINT = ("hidden", "intermediate", "experts", "top_k", "weight_fo
 
 def build(case: Case, device: torch.device | str = "cpu") -> Problem:
     """The tensors of `case` on `device`."""
-    if case.stage in STAGE_FIELDS:
+    if case.stage in STAGES:
         raise InputError(f"this case is for the {case.stage} stage; moecheck.build makes a whole layer")
     adapt = _adapters_of(case) if case.adapters else None
     if case.source is None:

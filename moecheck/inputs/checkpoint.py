@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moecheck.core.case import parse_json
 from moecheck.core.errors import InputError, import_extra
+from moecheck.core.parsing import parse_json
 from moecheck.inputs.presets import PRESETS
 
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")

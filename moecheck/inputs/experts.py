@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import FP8_BLOCK, MXFP4_BLOCK, Case, Source
+from moecheck.core.case import Case
+from moecheck.core.case_parts import Source
+from moecheck.core.dtypes import FP8
 from moecheck.core.errors import InputError
-from moecheck.core.formats import FP8
+from moecheck.core.formats.fp8 import FP8_BLOCK
+from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection
 from moecheck.inputs.checkpoint import Checkpoint

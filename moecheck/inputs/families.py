@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moecheck.core.case import Case
 from moecheck.core.problem import Problem, Projection
-from moecheck.inputs.random_stream import Stream
+from moecheck.core.random_stream import Stream
 
 Tokens = tuple[Tensor, Tensor, Tensor]  # x, topk_ids, topk_weights
 
@@ -35,7 +35,7 @@ def reshaped(p: Problem, values: str) -> Problem:
 
     def projection(_: str, q: Projection) -> Projection:
         a, b = (_apply(summand, factor) for factor in (q.lora_a, q.lora_b))
-        return Projection(summand(q.weight), None, _apply(change, q.bias), a, b)
+        return replace(q, weight=summand(q.weight), bias=_apply(change, q.bias), lora_a=a, lora_b=b)
 
     return replace(p.with_all_projections(projection), x=change(p.x))
 
@@ -89,5 +89,5 @@ def exact_probe(case: Case, like: dict[str, Projection], tokens: Tokens) -> tupl
     base = {}
     for name, q in like.items():
         scales = None if q.scales is None else (1 + words(f"{name}.scales", experts, *q.scales.shape[1:]) % 2).float()
-        base[name] = Projection(weights[name].float().to(q.weight.dtype), scales)
+        base[name] = replace(q, weight=weights[name].float().to(q.weight.dtype), scales=scales)
     return base, (x, topk_ids, topk_weights)

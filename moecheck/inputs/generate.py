@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import FP8_FORMATS, MXFP4_BLOCK, Case
+from moecheck.core.case import Case
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError
-from moecheck.core.formats import FP8, TORCH_DTYPES, fp8_scale_shape
+from moecheck.core.formats import find_format
+from moecheck.core.formats.base import Request
 from moecheck.core.parallel import expert_map, tensor_shard
 from moecheck.core.problem import Problem, Projection, SharedExpert
+from moecheck.core.random_stream import Stream
 from moecheck.inputs.families import exact_probe, reshaped, unit_exponent
-from moecheck.inputs.random_stream import Stream
 
-# Under the clamped activation, one gate row and one up row in 16 are 2³ times louder and so pass the limit.
-_LOUD_PERIOD, _LOUD_EXPONENT = 16, 3
+# Under a clamped activation, one gate row and one up row in 16 are louder, and so pass the limit.
+_LOUD_PERIOD = 16
 _LOUD_ROW = {"gate": 0, "up": 1}
 
 Adapt = Callable[[str, Projection], Projection]  # gives a base projection its adapters, in place of generated ones
@@ -146,33 +148,23 @@ def _base_projection(case: Case, name: str, device: torch.device, experts: tuple
     out, n = (case.hidden, case.intermediate) if name == "down" else (case.intermediate, case.hidden)
     dtype, exponent = TORCH_DTYPES[case.dtype], unit_exponent(n)
     loud = slice(0)
-    if case.activation == "swiglu_oai":
+    if Activation(case.activation).formula.clamps:
         if name == "down":
             exponent -= 1
         else:
             loud = slice(_LOUD_ROW[name], None, _LOUD_PERIOD)
-
-    stream = Stream(case.seed, f"{name}.weight", device)
-    if case.weight_format == "mxfp4":
-        weight = stream.fill((experts, out, n // 2), torch.uint8, lambda words: words >> 24)
-        # Uniform codes have an rms of 2.9. Scales of 2⁻³, 2⁻² and 2⁻¹ make that 0.96, and differ between blocks.
-        scales = Stream(case.seed, f"{name}.scales", device).fill(
-            (experts, out, n // MXFP4_BLOCK), torch.uint8, lambda words: words % 3 + (124 + exponent)
-        )
-        scales[:, loud] += _LOUD_EXPONENT
-    elif case.weight_format in FP8_FORMATS:
-        weight = stream.bell(experts, out, n, std=16.0, dtype=FP8)
-        weight[:, loud] = (weight[:, loud].float() * 2**_LOUD_EXPONENT).to(FP8)
-        scales = Stream(case.seed, f"{name}.scales", device).fill(  # from ½ to 1½ of what gives unit scale
-            (experts, *fp8_scale_shape(case.weight_format, out, n)),
-            torch.float32,
-            lambda words: ((words >> 9) + 2**22).float() * 2.0 ** (exponent - 4 - 23),
-        )
-    else:
-        weight, scales = stream.bell(experts, out, n, std=2.0**exponent, dtype=dtype), None
-        weight[:, loud] *= 2**_LOUD_EXPONENT
+    request = Request(
+        codes=Stream(case.seed, f"{name}.weight", device),
+        scales=Stream(case.seed, f"{name}.scales", device),
+        experts=experts,
+        out=out,
+        inputs=n,
+        exponent=exponent,
+        loud=loud,
+        dtype=dtype,
+    )
     bias = Stream(case.seed, f"{name}.bias", device).bell(experts, out, std=0.5, dtype=dtype) if case.bias else None
-    return Projection(weight, scales, bias)
+    return Projection(**find_format(case.weight_format).generate(request), bias=bias)
 
 
 def _with_adapters(case: Case, name: str, base: Projection, device: torch.device) -> Projection:

@@ -11,10 +11,10 @@ from moecheck.core.alignment import AlignProblem
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.problem import Problem, Projection
+from moecheck.core.random_stream import Stream
 from moecheck.core.router import Router
 from moecheck.core.stages import ActivateProblem, CombineProblem, LoraProblem, ProjectProblem, RouteProblem
 from moecheck.inputs.generate import generate, strided
-from moecheck.inputs.random_stream import Stream
 
 
 def route_problem(case: Case, device: torch.device) -> RouteProblem:

@@ -1,13 +1,13 @@
 """A `Problem` from tensors as vLLM's fused MoE takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moecheck.core.activation import Activation
+from moecheck.core.activation import Activation, as_activation
 from moecheck.core.errors import InputError
-from moecheck.core.formats import FP8
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Problem, Projection
 
@@ -21,7 +21,7 @@ def from_vllm(
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
-    activation: str | Activation = "silu",
+    activation: str | Activation | Callable[..., Tensor] = "silu",
     w13_scale: Tensor | None = None,
     w2_scale: Tensor | None = None,
     w13_bias: Tensor | None = None,
@@ -35,17 +35,15 @@ def from_vllm(
     expert_map: Tensor | None = None,
     fp8_activations: bool = False,
     interleaved: bool | None = None,
+    weight_format: str | None = None,  # plain, FP8 and MXFP4 weights need not give it
 ) -> Problem:
     """The rows of `w13` are gate's and then up's, or `interleaved` with gate even: the default for `swigluoai`.
 
     `hidden_states` is copied, so call this before a kernel that works in place.
     """
-    if not isinstance(activation, str | Activation):
-        raise InputError(f"activation must be a name such as 'silu', or an Activation; got {activation!r:.60}")
     if topk_ids.is_floating_point():
         raise InputError(f"topk_ids is {topk_ids.dtype}: topk_weights comes first, and then topk_ids")
-    if isinstance(activation, str):
-        activation = Activation("swiglu_oai" if activation == "swigluoai" else activation)
+    activation = as_activation("swiglu_oai" if activation == "swigluoai" else activation)
     if interleaved is None:
         interleaved = activation.name == "swiglu_oai"
     if w13.ndim != 3 or w13.shape[1] % 2:
@@ -61,10 +59,24 @@ def from_vllm(
         return [part.contiguous() for part in split_gate_up(tensor, bool(interleaved), dim)]
 
     a, b = _slices(w13_lora_a), _slices(w13_lora_b)
-    columns = (halves(w13, 1), halves(_scales(w13, w13_scale), 1), halves(w13_bias, 1))
-    factors = (a * 2 if len(a) == 1 else a, halves(b[0], 2) if len(b) == 1 else b)
-    gate, up = (Projection(*parts) for parts in zip(*columns, *factors, strict=True))  # type: ignore[arg-type]
-    down = Projection(w2, _scales(w2, w2_scale), w2_bias, _slices(w2_lora_a)[0], _slices(w2_lora_b)[0])
+    both: dict[str, Sequence[Any]] = {
+        "weight": halves(w13, 1),
+        "scales": halves(_scales(w13, w13_scale), 1),
+        "bias": halves(w13_bias, 1),
+        "lora_a": a * 2 if len(a) == 1 else a,
+        "lora_b": halves(b[0], 2) if len(b) == 1 else b,
+    }
+    gate, up = (
+        Projection(**{name: pair[half] for name, pair in both.items()}, weight_format=weight_format) for half in (0, 1)
+    )
+    down = Projection(
+        weight=w2,
+        scales=_scales(w2, w2_scale),
+        bias=w2_bias,
+        lora_a=_slices(w2_lora_a)[0],
+        lora_b=_slices(w2_lora_b)[0],
+        weight_format=weight_format,
+    )
 
     slots = next((len(q.lora_a) for q in (gate, down) if q.lora_a is not None), 0)
     if slots and token_lora_mapping is None:
@@ -87,7 +99,7 @@ def _slices(factors: Factors) -> list[Tensor | None]:
 
 
 def _scales(weight: Tensor, scales: Tensor | None) -> Tensor | None:
-    """FP8 scales for a whole tensor come as [E], or [E, 2] for gate and up."""
-    if scales is None or weight.dtype != FP8:
+    """Float scales for a whole tensor come as [E], or [E, 2] for gate and up; those for each row as [E, out]."""
+    if scales is None or weight.dtype == torch.uint8:
         return scales
     return scales.float().reshape(*scales.shape, *[1] * (3 - scales.ndim))

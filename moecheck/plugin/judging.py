@@ -84,7 +84,7 @@ def _results(suite: Suite, test: Any, worker: Worker) -> tuple[list[Result], lis
     supports, done = Supports(**worker.info["supports"]), dict[Case, Result]()
     while True:
         cases = list(suite.cases(test, supports))
-        done |= {case: suite.ledger.note(worker.run(case)) for case in cases if case not in done}
+        done |= {case: suite.ledger.note(worker.run(case, detail="figures")) for case in cases if case not in done}
         limits = {name: value for result in done.values() for name, value in (result.limits or {}).items()}
         if supports == (supports := supports.narrowed(limits)):
             return [done[case] for case in cases], [result for case, result in done.items() if case not in cases]

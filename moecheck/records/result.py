@@ -11,8 +11,15 @@ FAILURES = ("fail", "crash", "timeout")
 STATUSES = ("pass", *FAILURES, "oom", "skip", "inconclusive")
 PAST_A_LIMIT = "past a limit"  # the signature of a wrong output where a refusal was due
 _OBSERVED = ("form", "input changed", "not repeatable", "waits for device", PAST_A_LIMIT)
-# What a failure is wanted with: its status alone; also its cause; also, if it has none, where the error arises.
-Detail = Literal["status", "cause", "place"]
+# What a result is wanted with: its status alone; also a failure's cause; and beside that either where an unexplained
+# error arises, or the figures of a pass from all witnesses.
+Detail = Literal["status", "cause", "place", "figures"]
+# Why a case was not judged, for the reasons whose sentence holds something peculiar to that case.
+REASONS = {
+    "too large": "needs more than the memory budget",
+    "may overflow": "a correct kernel may overflow or meet NaN",
+    "marginal": "a marginal alarm did not recur on fresh values",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Result:
     remarks: tuple[str, ...] = ()  # what a reader should know before trusting a pass
     configs: dict[str, list[str]] | None = field(default=None, compare=False)  # those judged, by autotuned kernel
     limits: dict[str, Any] | None = field(default=None, compare=False)  # undeclared ones that explain this skip
+    code: str = ""  # a key of `REASONS`, if one applies
+    output: str = ""  # the name of the wrong output, of an operation that has several
 
     @property
     def key(self) -> str:
@@ -101,7 +110,8 @@ def file_key(case_id: str, target: str | None) -> str:
 
 
 _TYPES: dict[str, Any] = {
-    **dict.fromkeys(("status", "reason", "signature", "known", "digest", "target", "explanation"), str),
+    **dict.fromkeys(("status", "reason", "code", "signature", "explanation", "output"), str),
+    **dict.fromkeys(("known", "digest", "target"), str),
     **dict.fromkeys(("max_z", "rms_z", "budget_used", "seconds", "compile_seconds"), int | float),
     **dict.fromkeys(("wrong_tokens", "sampled_tokens", "estimate_bytes", "peak_bytes", "leaked_bytes", "index"), int),
     "declined": bool,

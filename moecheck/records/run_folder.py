@@ -13,9 +13,10 @@ from typing import Any, Self, TypeVar
 
 from filelock import FileLock, Timeout
 
-from moecheck.core.case import Case, parse_json
+from moecheck.core.case import Case
 from moecheck.core.conditions import check_condition
 from moecheck.core.errors import InputError
+from moecheck.core.parsing import parse_json
 from moecheck.records.finding import Finding
 from moecheck.records.result import Result
 

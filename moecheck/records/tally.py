@@ -4,16 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from moecheck.records.result import STATUSES, Result
+from moecheck.records.result import REASONS, STATUSES, Result
 
 _MOST_REASONS = 40
-
-
-def reason_in_general(reason: str) -> str:
-    """Why a case was not judged, without what is peculiar to that case."""
-    if limit := reason.partition("; the memory budget is ")[2]:
-        return f"needs more than the memory budget of {limit}"
-    return reason.partition(" on tokens ")[0].partition(" of values: ")[0]
 
 
 class Tally:
@@ -53,7 +46,7 @@ class Tally:
         if result.status in ("pass", "fail"):
             self.kernels.update(result.kernels)
         if not result.is_judged:
-            key = result.status, reason_in_general(result.reason)
+            key = result.status, REASONS.get(result.code, result.reason)
             self.reasons[
                 key if key in self.reasons or len(self.reasons) < _MOST_REASONS else (result.status, "other reasons")
             ] += 1

@@ -8,13 +8,14 @@ import operator
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from moecheck.core.case import Case, parse_json
+from moecheck.core.case import DEFAULTS, Case
 from moecheck.core.error_scales import EPSILON, RTOL_STEPS
 from moecheck.core.errors import InputError
+from moecheck.core.parsing import parse_json
 from moecheck.core.precision import Precision
 from moecheck.records.result import FAILURES, STATUSES, Result, file_key
 from moecheck.records.run_folder import read_description, read_lines
@@ -45,6 +46,9 @@ class Kind:
         return self.dtype + ", FP8 activations" * self.fp8_activations
 
 
+_AS_IN_CASE = {each.name: DEFAULTS[each.name] for each in fields(Kind) if each.name not in ("adapters", "split")}
+
+
 class Row:
     """One line of `results.jsonl`. A figure that it lacks is None, and a list empty.
 
@@ -52,19 +56,9 @@ class Row:
     """
 
     __slots__ = (
-        *(
-            "_offset",
-            "_path",
-            "absolute",
-            "adapter_error_seen",
-            "atol_needed",
-            "atol_used",
-            "budget_used",
-            "by_group",
-            "digest",
-        ),
-        *("id", "kernels", "kind", "known", "output_rms", "reason", "relative", "sampled", "seconds", "signature"),
-        *("sizes", "status", "target", "timing", "ulps"),
+        *("_offset", "_path", "absolute", "adapter_error_seen", "atol_needed", "atol_used", "budget_used", "by_group"),
+        *("code", "digest", "id", "kernels", "kind", "known", "output_rms", "reason", "relative", "sampled"),
+        *("seconds", "signature", "sizes", "status", "target", "timing", "ulps"),
     )
 
     def __init__(self, line: dict[str, Any], path: Path, offset: int) -> None:
@@ -76,6 +70,7 @@ class Row:
         if type(sum(self.sizes)) is not int:
             raise TypeError
         self.reason, self.signature = str(get("reason") or ""), str(get("signature") or "")
+        self.code = str(get("code") or "")
         self.known, self.digest, self.target = _text(get("known")), _text(get("digest")), _text(get("target"))
         self.budget_used, self.seconds = _number(get("budget_used")), _number(get("seconds"))
         self.kernels: tuple[str, ...] = _shared(tuple(get("kernels") or ()))
@@ -183,22 +178,20 @@ def _row(path: Path, text: bytes, offset: int) -> Row:
 def _kind(case: dict[str, Any]) -> Kind:
     get, split = case.get, case.get("split") or {}
     return _checked_kind(
-        *(get("dtype", "bfloat16"), get("fp8_activations", False), get("weight_format", "plain")),
+        tuple(map(get, _AS_IN_CASE, _AS_IN_CASE.values())),
         min(len(get("ranks", ())), 2),
         get("local_experts") is not None or split.get("ep", 1) > 1,
         get("tp_size", 1) > 1 or split.get("tp", 1) > 1,
-        *(get("values", "unit"), get("stage", "layer"), get("activation", "silu"), get("bias", False)),
     )
 
 
 @functools.cache
-def _checked_kind(
-    dtype: str, fp8: bool, weights: str, slots: int, ep: bool, tp: bool, values: str, stage: str, curve: str, bias: bool
-) -> Kind:
-    if dtype not in EPSILON or not all(isinstance(name, str) for name in (weights, values, stage, curve)):
+def _checked_kind(of_case: tuple[Any, ...], slots: int, ep: bool, tp: bool) -> Kind:
+    values = dict(zip(_AS_IN_CASE, of_case, strict=True))
+    if values["dtype"] not in EPSILON or any(type(values[name]) is not type(DEFAULTS[name]) for name in values):
         raise ValueError
     split = ("none", "expert-parallel", "tensor-parallel", "both")[ep + 2 * tp]
-    return Kind(dtype, bool(fp8), weights, ("none", "one", "several")[slots], split, values, stage, curve, bool(bias))
+    return Kind(**values, adapters=("none", "one", "several")[slots], split=split)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from moecheck.records.result import STATUSES
-from moecheck.records.tally import reason_in_general
+from moecheck.records.result import REASONS, STATUSES
 from moecheck.reports.rows import Kind, Row, Run
 
 FORMAT_VERSION = 1
@@ -20,7 +19,7 @@ def summarize(run: Run) -> dict[str, Any]:
     launches: Counter[str] = Counter()
     for names, cases in Counter(row.kernels for row in judged if row.status in ("pass", "fail")).items():
         launches.update(dict.fromkeys(names, cases))
-    reasons = Counter((row.status, reason_in_general(row.reason)) for row in run.rows if not row.is_judged)
+    reasons = Counter((row.status, REASONS.get(row.code, row.reason)) for row in run.rows if not row.is_judged)
     return {
         "version": FORMAT_VERSION,
         "verdict": verdict(run),

@@ -37,12 +37,12 @@ def tolerances(
     p: "Problem", precision: Precision | None = None, atol: float | None = None, rtol: float | None = None
 ) -> Tolerances:
     """The tightest that correct rounding needs on your own tensors. `atol` and `rtol` are your present ones."""
-    from moecheck.core.formats import dtype_name
+    from moecheck.core.dtypes import dtype_name
     from moecheck.fuzz.faults.missed import Trial, missed
     from moecheck.oracle import expect
 
     present, expectation = present_tolerances(atol, rtol), expect(p, precision)
-    verdict = expectation.judge(expectation.truth.to(p.x.dtype))
+    verdict = expectation.judge(expectation.truth.to(p.x.dtype), all_witnesses=True)
     if not verdict.accuracy or None in verdict.accuracy["atol_needed"] or not expectation.sigma.isfinite().all():
         raise InputError(f"no tolerance follows from this problem: {verdict.reason or 'nothing in it rounds'}")
     if not verdict.accuracy["output_rms"]:

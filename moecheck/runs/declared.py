@@ -10,13 +10,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from moecheck.core.case import FP8_FORMATS, PROJECTIONS, ROUTERS, VALUES, Case, Split, unused_fields
+from moecheck.core.case import FLAGS, LOGIT_SHIFTS, PROJECTIONS, ROUTERS, VALUES, Case, unused_fields
+from moecheck.core.case_parts import Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
+from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
-from moecheck.fuzz.search.space import LOGIT_SHIFTS, Space
+from moecheck.fuzz.search.space import Space
 from moecheck.records.result import Result
 
 Changes = dict[str, Any]
@@ -51,10 +53,11 @@ def declared_features(supports: Supports) -> list[Trait]:
         "sharded_adapters": ({"sharded_adapters": True}, sharded),
         "cuda_graphs": ({"relations": True}, {"relations": True}),
     }
-    for name in ("bias", "negative_ids", "strided_x", "weight_on_input"):
-        options[name] = {name: True}, {name: True}
-    for name in ("shared_a", "shared_factors"):
-        options[name] = {name: True, "slots": {"min": 1}}, {name: True, "ranks": ranks}
+    for name in FLAGS:
+        if name in ("shared_a", "shared_factors"):
+            options[name] = {name: True, "slots": {"min": 1}}, {name: True, "ranks": ranks}
+        elif name != "fp8_activations":
+            options[name] = {name: True}, {name: True}
     found = [
         Trait(name, *option)
         for name, option in options.items()

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moecheck.core.case import Case
+from moecheck.core.dtypes import TORCH_DTYPES, dtype_name
 from moecheck.core.errors import InputError
-from moecheck.core.formats import TORCH_DTYPES, dtype_name
 from moecheck.core.precision import Precision
 from moecheck.harness.memory_estimate import peak_bytes
 from moecheck.inputs.building import build
@@ -30,7 +30,8 @@ def export(case: Case, path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} exists, and is not overwritten")
     p = build(case)
     tensors = {name: tensor.contiguous() for name, tensor in p.named_tensors().items()}
-    formula = vars(p.activation) | {"weight_on_input": p.weight_on_input, "fp8_activations": p.fp8_activations}
+    formula = {name: getattr(p.activation, name) for name in ("name", "alpha", "limit")}
+    formula |= {"weight_on_input": p.weight_on_input, "fp8_activations": p.fp8_activations}
     try:
         save_file(
             tensors, path, {"version": str(FORMAT_VERSION), "case": case.to_json(), "formula": json.dumps(formula)}

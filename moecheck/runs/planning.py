@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moecheck.core.case import FP8_FORMATS, MAX_SLOTS, STAGE_FIELDS, AdapterFile, Case, Split, size_step, unused_fields
+from moecheck.core.case import MAX_SLOTS, STAGES, Case, size_step, unused_fields
+from moecheck.core.case_parts import AdapterFile, Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
+from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.core.pins import Pins
 from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
@@ -47,7 +49,7 @@ def plan(
         raise InputError("--layer and --prompt need --model with a checkpoint: a folder or a hub id")
     if adapters and (not model or pins.slots is not None or pins.rank is not None):
         raise InputError("--adapter needs --model, and sets the slots and ranks itself")
-    if stage in STAGE_FIELDS and (adapters or (model and not preset)):
+    if stage in STAGES and (adapters or (model and not preset)):
         raise InputError(f"the {stage} stage is judged on generated values: --model can only be a preset")
     tokens = pins.tokens or _MODEL_TOKENS[device_type]
     if not model:
@@ -97,7 +99,7 @@ def _within(case: Case, supports: Supports, pins: Pins) -> Case:
         changes["dtype"] = supports.dtypes[case.tokens % len(supports.dtypes)]
     if case.gated and case.activation not in supports.activations:
         changes["activation"] = supports.activations[case.tokens % len(supports.activations)]
-    if case.weight_format not in (*FP8_FORMATS, *supports.weight_formats):
+    if case.weight_format in Supports().weight_formats and case.weight_format not in supports.weight_formats:
         changes["weight_format"] = supports.weight_formats[0]
     if case.indices == "int32":
         changes["indices"] = supports.indices[0]

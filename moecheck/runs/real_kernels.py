@@ -19,7 +19,7 @@ from moecheck.harness.loading import load_target
 from moecheck.harness.memory_estimate import peak_bytes
 from moecheck.harness.run_case import own_error, prepare_check, try_case
 from moecheck.records.ledger import SHIPPED, Ledger
-from moecheck.records.result import Result
+from moecheck.records.result import REASONS, Result
 from moecheck.system.memory import MemoryBudget, TooLarge
 
 STOCK = ("stock-linear", "stock-grouped-mm", "stock-compiled", "stock-split-k")
@@ -84,7 +84,7 @@ def self_test(device: torch.device) -> Iterator[tuple[str, list[Result]]]:
     for name in ("torch-loop", "stock-grouped-mm", "stock-split-k"):
         # The interpreter would take most of a minute over the long sums.
         cases = [case for case in SELF_TEST if device.type == "cuda" or case.hidden <= 512]
-        yield name, [try_case(case, _target(name), lambda of: prepare_check(of, device)) for case in cases]
+        yield name, [try_case(case, _target(name), functools.partial(prepare_check, device=device)) for case in cases]
 
 
 @functools.cache
@@ -102,7 +102,7 @@ def _case(name: str, scale: str, seed: int) -> Case:
 
 
 def _judged(case: Case, names: tuple[str, ...], device: torch.device, memory: int) -> list[Result]:
-    make_check = functools.cache(lambda of: prepare_check(of, device, detail="status"))
+    make_check = functools.cache(functools.partial(prepare_check, device=device, detail="status"))
     results = []
     with contextlib.suppress(TooLarge), MemoryBudget.of(device, memory).reserve(2 * peak_bytes(case, device.type)):
         for name in names:
@@ -113,4 +113,4 @@ def _judged(case: Case, names: tuple[str, ...], device: torch.device, memory: in
                 result = own_error(case, error)
             results.append(replace(result, seconds=time.perf_counter() - began))
         make_check.cache_clear()
-    return results or [Result(case, "skip", "needs more than the memory budget")] * len(names)
+    return results or [Result(case, "skip", REASONS["too large"], code="too large")] * len(names)

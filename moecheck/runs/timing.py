@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from moecheck import reference
 from moecheck.core.problem import Problem
-from moecheck.oracle.pairs import Pairs
 from moecheck.system.stopwatch import time_call
 
 
@@ -29,13 +29,12 @@ class Ceilings:
     def floor(self, p: Problem) -> float:
         """Microseconds: the larger of touching each needed byte once and doing the arithmetic."""
         touched, operations = 2 * p.x.nbytes, 0
-        for e, (rows, slots) in Pairs.of(p).experts.items():
-            for name, q in p.projections.items():
-                _, N, K = q.shape
-                touched += sum(tensor[e].nbytes for tensor in (q.weight, q.scales, q.bias) if tensor is not None)
-                operations += 2 * (rows.stop - rows.start) * N * K
-                factors = q.rank * (N + K * (name != "up" or not (p.shared_a and p.gate)))
-                for group in (group for slot, group in slots.items() if slot >= 0):
-                    touched += factors * p.x.element_size()
-                    operations += 2 * (group.stop - group.start) * factors
+        ids, slots = reference.local_ids(p.topk_ids, p.expert_map), reference.token_slots(p.token_slot, p.slot_enabled)
+        experts, adapters = ids[ids >= 0], (slots[:, None] * p.local_experts + ids)[(ids >= 0) & (slots[:, None] >= 0)]
+        for name, q in p.projections.items():
+            _, N, K = q.shape
+            stored = sum(tensor[:1].nbytes for tensor in (q.weight, q.scales, q.bias) if tensor is not None)
+            factors = q.rank * (N + K * (name != "up" or not (p.shared_a and p.gate)))
+            touched += len(experts.unique()) * stored + len(adapters.unique()) * factors * p.x.element_size()
+            operations += 2 * (len(experts) * N * K + len(adapters) * factors)
         return 1e6 * max(touched / self.bytes_per_second, operations / self.flops)

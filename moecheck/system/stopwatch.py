@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moecheck.core.alignment import AlignProblem
-from moecheck.core.formats import TORCH_DTYPES
+from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.tensors import named_tensors
 from moecheck.system.graphs import capture, waits_for_device
 

@@ -3,12 +3,12 @@
 import functools
 from dataclasses import replace
 
-from moecheck.core.case import ALL_ACTIVATIONS, INDEX_LAYOUTS
+from moecheck.core.case import INDEX_LAYOUTS
 from moecheck.core.precision import Precision
 from moecheck.core.supports import Supports
 from moecheck.core.target import PreparedTarget
 from moecheck.harness.memory_estimate import usual_need
-from moecheck.optimized import MAX_EXPERTS, ogs
+from moecheck.optimized import MAX_EXPERTS, ogs, supports
 from moecheck.optimized.ogs import library
 
 _NOTES, _SOURCE = library.load(), str(library.locate()[0] / "__init__.py")
@@ -32,7 +32,7 @@ FUSED = PreparedTarget(
 )
 UNFUSED = PreparedTarget(
     ogs.UnfusedLayer,
-    replace(_SUPPORTS, activations=ALL_ACTIVATIONS, max_experts=MAX_EXPERTS, sharded_adapters=True),
+    replace(_SUPPORTS, activations=supports(None).activations, max_experts=MAX_EXPERTS, sharded_adapters=True),
     Precision(rounds={"product", "bias", "shrink", "gate_up", "hidden", "down"}),
     memory=_MEMORY,
     notes=_NOTES,

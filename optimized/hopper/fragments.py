@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moecheck.core.case import MXFP4_BLOCK
-from moecheck.core.formats import mxfp4_codes
+from moecheck.core.formats.mxfp4 import MXFP4_BLOCK, mxfp4_codes
 from moecheck.core.problem import Projection
 from moecheck.optimized.packing import expert_chunks, interleave, relative_scales
 

@@ -12,6 +12,7 @@ from moecheck.optimized import stages
 from moecheck.optimized.adapters import Adapters
 from moecheck.optimized.aligning import align
 from moecheck.optimized.launching import on_device
+from moecheck.optimized.limits import require_formula
 from moecheck.optimized.ogs.operands import Operand, Routing, fused_activation
 from moecheck.optimized.tiling import choose_tiling
 
@@ -24,8 +25,9 @@ class FusedLayer:
     """Two matmuls: the first applies the activation, and the second weights and sums. It takes no adapters."""
 
     def __init__(self, p: Problem) -> None:
-        if p.shared or p.weight_on_input or p.up.format == "fp8":
-            raise Unsupported("this back end takes no shared expert, router weight on the input or FP8")
+        require_formula(p)
+        if p.shared or p.weight_on_input or p.up.format not in _MULTIPLES:
+            raise Unsupported("this back end takes plain or MXFP4 weights, and no shared expert or weight on the input")
         self._multiple = _MULTIPLES[p.up.format]
         self._layer = padded(p, self._multiple, self._multiple)
         if p.local_experts:

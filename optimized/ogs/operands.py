@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moecheck.core.activation import Activation
+from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem, Projection
 from moecheck.optimized.kernels.activate import activate
 from moecheck.optimized.ogs import library
@@ -89,7 +90,9 @@ def _gelu(gate_up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 def fused_activation(f: Activation) -> Any:
     """On interleaved gate and up. The library brings gpt-oss's, and takes any other as a function."""
-    ogs, function = part("matmul_ogs"), {"silu": _silu, "gelu": _gelu}.get(f.name) or part("swiglu").swiglu_fn
+    ogs, functions = part("matmul_ogs"), {"silu": _silu, "gelu": _gelu, "swiglu_oai": part("swiglu").swiglu_fn}
+    if (function := functions.get(f.name)) is None:
+        raise Unsupported(f"the fused layer has no {f.name}")
     specs, arguments = (f.name, function, ("alpha", "limit")), (float(f.alpha), float(f.limit))
     if "reduction_n" in ogs.FnSpecs.__dataclass_fields__:
         return ogs.FusedActivation(ogs.FnSpecs(*specs, reduction_n=2), arguments)

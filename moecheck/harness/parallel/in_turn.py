@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from moecheck.core.case import Split
+from moecheck.core.case_parts import Split
 from moecheck.core.problem import Problem
 from moecheck.core.target import Target
 from moecheck.harness.calling import Clock, Ended, one_call

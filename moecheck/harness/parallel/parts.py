@@ -1,6 +1,6 @@
 """What each rank of a split is given, and what it owes."""
 
-from moecheck.core.case import Split
+from moecheck.core.case_parts import Split
 from moecheck.core.parallel import expert_shard, fully_sharded, fully_sharded_part, tensor_shard
 from moecheck.core.problem import Group, Problem
 from moecheck.oracle.verdict import name_indices

@@ -13,7 +13,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from moecheck import interpreter
-from moecheck.core.case import Case, Split
+from moecheck.core.case import Case
+from moecheck.core.case_parts import Split
 from moecheck.core.problem import Problem
 from moecheck.core.target import Target
 from moecheck.harness.calling import Ended, one_call, out_of_memory

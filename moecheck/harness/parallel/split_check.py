@@ -1,6 +1,6 @@
 """Judging each rank's part of a split case, and then their sum against the whole layer."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,27 +18,30 @@ from moecheck.oracle.ranks import Ranks
 from moecheck.oracle.verdict import Verdict
 
 
+@dataclass(frozen=True)
 class SplitCheck:
-    def __init__(
-        self, case: Case, whole: Problem, device: torch.device, clock: Clock, processes: RankProcesses | None
-    ) -> None:
-        self._case, self._whole, self._device, self._clock, self._processes = case, whole, device, clock, processes
+    case: Case
+    whole: Problem
+    device: torch.device
+    clock: Clock
+    processes: RankProcesses | None
+    all_witnesses: bool = False  # for the sum, whose figures a report shows
 
     def nudged(self) -> "SplitCheck":
         """Its ranks run in turn, since processes build their own inputs."""
-        assert self._case.split is not None
-        case = replace(self._case, split=replace(self._case.split, transport="in-turn"))
-        return SplitCheck(case, nudged(self._whole), self._device, self._clock, None)
+        assert self.case.split is not None
+        case = replace(self.case, split=replace(self.case.split, transport="in-turn"))
+        return SplitCheck(case, nudged(self.whole), self.device, self.clock, None)
 
     def run(self, target: Target) -> Verdict:
-        split, whole = self._case.split, self._whole
+        split, whole = self.case.split, self.whole
         assert split is not None
         if split.transport == "in-turn":
-            outputs, total = run_in_turn(target, whole, split, self._device, self._clock)
-        elif self._processes is None:
+            outputs, total = run_in_turn(target, whole, split, self.device, self.clock)
+        elif self.processes is None:
             raise InputError(f"split.transport {split.transport} needs processes, which load the target by its name")
         else:
-            outputs, total = self._processes.run(self._case, whole.x.device, self._clock)
+            outputs, total = self.processes.run(self.case, whole.x.device, self.clock)
 
         ranks, verdicts = Ranks(whole, target.precision, split.tp if split.sharded_adapters else 1), []
         for rank, output in enumerate(outputs):
@@ -46,7 +49,7 @@ class SplitCheck:
             if verdicts[-1].status == "fail":
                 where = describe_rank(whole.experts, split, rank)
                 return replace(verdicts[-1], reason=f"{where}: {verdicts[-1].reason}")
-        verdict = ranks.expect_sum().judge(total)
+        verdict = ranks.expect_sum().judge(total, all_witnesses=self.all_witnesses)
         if verdict.status == "fail":
             return replace(verdict, reason=f"Each rank's part passes, but not their sum. {verdict.reason}")
         nearest = max([verdict, *verdicts], key=lambda each: (not each, each.budget_used or 0))

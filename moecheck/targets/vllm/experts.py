@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.core.case import ALL_ACTIVATIONS, FP8_FORMATS, UNGATED_ACTIVATIONS
 from moecheck.core.errors import InputError, Unsupported
+from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.formulas import ALL_ACTIVATIONS, UNGATED_ACTIVATIONS
 from moecheck.core.layouts import grown, padded, unpadded
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
@@ -81,7 +82,7 @@ def vllm_target(
     kind: Any = experts
     recent, of_weights = is_recent(), _OF_WEIGHTS.get(str(weights), {})
     declared = Supports(
-        activations=tuple(name for name in ALL_ACTIVATIONS if kind._supports_activation(_activation(name))),
+        activations=tuple(name for name, theirs in _activations().items() if kind._supports_activation(theirs)),
         max_experts=MAX_EXPERTS,
         max_slots=None if hasattr(experts, "set_lora_context") else 0,
         indices=("int32", "int64"),
@@ -106,18 +107,23 @@ def vllm_target(
     )
 
 
-def _activation(name: str) -> Any:
-    return find("MoEActivation", f"{MOE}.activation")(name.replace("swiglu_oai", "swigluoai"))
+def _activations() -> dict[str, Any]:
+    """Those of ours that this vLLM has a name for."""
+    theirs = {each.value: each for each in find("MoEActivation", f"{MOE}.activation")}
+    names = {name: name.replace("swiglu_oai", "swigluoai") for name in ALL_ACTIVATIONS}
+    return {name: theirs[value] for name, value in names.items() if value in theirs}
 
 
 class _Layer:
     @library.translating()
     def __init__(self, experts_class: type, weights: Weights, dual_stream: bool, p: Problem) -> None:
+        if p.activation.name not in _activations():
+            raise Unsupported(f"vLLM has no {p.activation.name}")
         if p.activation != Activation(p.activation.name):
             raise Unsupported("vLLM's gpt-oss activation has a fixed alpha and limit")
         if p.slots and not hasattr(experts_class, "set_lora_context"):
             raise Unsupported(f"{experts_class.__name__} takes no adapters")
-        self._multiples, self._activation = weights.multiples(p), _activation(p.activation.name)
+        self._multiples, self._activation = weights.multiples(p), _activations()[p.activation.name]
         p = padded(p, *self._multiples)
         self._hidden = p.hidden
         self._w13, self._w2, quant_config = weights.pack(p)

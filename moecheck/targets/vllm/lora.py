@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moecheck import reference
-from moecheck.core.case import ALL_ACTIVATIONS
+from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.core.precision import Precision
 from moecheck.core.stages import LoraProblem
 from moecheck.core.supports import Supports

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from moecheck.core.case import FP8_BLOCK
-from moecheck.core.formats import spread_scales
+from moecheck.core.formats.fp8 import FP8_BLOCK, spread_scales
 from moecheck.core.layouts import joined_projection
 from moecheck.core.problem import Problem, Projection
 from moecheck.harness.guards import banded

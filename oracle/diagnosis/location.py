@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from moecheck import reference
+from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-from moecheck.oracle import budget
-from moecheck.oracle.pairs import Pairs
-from moecheck.oracle.panel import standardized
-from moecheck.oracle.pieces import Piece, Subject
+from moecheck.oracle.budget import Variance
+from moecheck.oracle.formula import stages
+from moecheck.oracle.limits import standardized
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import element_limit
+from moecheck.oracle.subject import Subject
 from moecheck.oracle.verdict import name_indices
 
 _STAGE_TOKENS = 32
@@ -29,7 +29,7 @@ def locate(
     wrong[list(tokens)] = True
     named = name_indices([numbers[t] for t in tokens] if numbers else tokens)
     among = f"the {p.tokens} judged" if numbers else p.tokens
-    noun = "Pair" if isinstance(p, Piece) and p.projections else "Token"
+    noun = p.row.capitalize()
     who = f"{noun}s {named} of {among} are" if len(tokens) > 1 else f"{noun} {named} of {among} is"
     shared = "" if wrong.all() else _slots(p, wrong) or _experts(p, wrong)
     return f"{who} wrong{size}{_columns(z[wrong])}{shared}."
@@ -48,7 +48,7 @@ def _slots(p: Subject, wrong: Tensor) -> str:
 
 
 def _experts(p: Subject, wrong: Tensor) -> str:
-    ids = torch.where(reference.local_ids(p.topk_ids, p.expert_map) >= 0, p.topk_ids, -1)
+    ids = p.global_ids
     suspects = ids[wrong].unique()
     suspects = suspects[(suspects >= 0) & ~torch.isin(suspects, ids[~wrong])]
     # An expert with one or two tokens is often shared by chance.
@@ -64,20 +64,21 @@ def _columns(z: Tensor) -> str:
     return f", only in column{'s' * (int(bad.sum()) > 1)} {name_indices(torch.where(bad)[0].tolist())}"
 
 
-def first_departure(p: Problem, contract: Contract, shown: Mapping[str, Tensor], tokens: tuple[int, ...]) -> str:
+def first_departure(
+    p: Problem | Subject, precision: Precision, shown: Mapping[str, Tensor], tokens: tuple[int, ...]
+) -> str:
     """Compare the intermediates [T, k, width] that a target shows with their own budgets, in the layer's order."""
     rows = torch.tensor(tokens[:_STAGE_TOKENS], device=p.x.device)
-    part = p.select(rows)
-    pairs = Pairs.of(part)
-    right: list[str] = []
-    for name, (value, variance) in budget.stages(part, pairs, contract).items():
+    part, contract, right = Subject.of(p).select(rows), Contract(precision, p.x.dtype), list[str]()
+    for name, both in stages(part, Variance(contract)).items():
+        value, variance = both.unbind(1)
         if name not in shown or not value.numel():
             continue
         if shown[name].shape != (*p.topk_ids.shape, value.shape[1]):
             return f"The intermediate {name} must be {[*p.topk_ids.shape, value.shape[1]]}."
         # It was stored to be shown, which is one more rounding.
-        variance = variance + Contract(contract.precision, shown[name].dtype).variance("output", value.square())
-        z = standardized(shown[name][rows][pairs.token, pairs.choice], value, variance.sqrt())
+        variance = variance + Contract(precision, shown[name].dtype).variance("output", value.square())
+        z = standardized(shown[name][rows][part.pairs], value, variance.sqrt())
         if z.abs().max() > element_limit(z.numel()):
             return f"The first stage that departs is {name}" + (f"; {right[-1]} is right." if right else ".")
         right.append(name)

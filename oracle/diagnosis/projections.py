@@ -6,9 +6,9 @@ from torch import Tensor
 from moecheck import reference
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
-from moecheck.oracle import budget
-from moecheck.oracle.layer import expect
-from moecheck.oracle.pairs import Pairs, adapter
+from moecheck.oracle.expectation import expect
+from moecheck.oracle.formula import Arithmetic, stages
+from moecheck.oracle.subject import Subject
 
 _LEAST_MEAN_Z2 = 25  # of a token that is plainly wrong
 _LEAST_TOKENS = 4
@@ -19,14 +19,15 @@ def wrong_projection(p: Problem, precision: Precision, output: Tensor, channels:
 
     An error from before down is down's weight times something, and so lies among that weight's few columns.
     """
-    expectation, pairs = expect(p, precision), Pairs.of(p)
+    expectation = expect(p, precision)
+    s, (token, choice) = expectation.subject, expectation.subject.pairs
     z = (output.double() - expectation.truth) / expectation.sigma
     wrong = z.isfinite().all(1) & (z.square().mean(1) > _LEAST_MEAN_Z2)
-    chosen = torch.where((pairs.choice == 0) & wrong[pairs.token])[0]
+    chosen = torch.where((choice == 0) & wrong[token])[0]
     if p.hidden < 2 * channels or len(chosen) < _LEAST_TOKENS:
         return ""
-    tokens = pairs.token[chosen]
-    columns = torch.stack([_down(p, t)[:, :channels] / expectation.sigma[t, :, None] for t in tokens.tolist()])
+    tokens = token[chosen]
+    columns = torch.stack([_down(s, t)[:, :channels] / expectation.sigma[t, :, None] for t in tokens.tolist()])
     change = torch.linalg.pinv(columns) @ z[tokens, :, None]
     left = float((z[tokens] - (columns @ change)[:, :, 0]).square().sum() / z[tokens].square().sum())
     if left > 0.1:
@@ -34,9 +35,9 @@ def wrong_projection(p: Problem, precision: Precision, output: Tensor, channels:
     if p.gate is None or left > 0.04:
         return ""
 
-    stages = budget.stages(p, pairs, expectation.contract)
-    gate, up = (stages[name][0][chosen, :channels] for name in ("gate", "up"))
-    change = change[:, :, 0] / pairs.weight[chosen, None]
+    exact = stages(s, Arithmetic())
+    gate, up = (exact[name][chosen, 0, :channels] for name in ("gate", "up"))
+    change = change[:, :, 0] / p.topk_weights[tokens, :1]
     f, ones = p.activation, torch.ones_like(gate)
     # Up's error is multiplied by the gate's curve, and the gate's by up: each vanishes where its factor does.
     through_up = _vanishes_with(change, f(gate, ones) - f(gate, 0 * ones))
@@ -49,12 +50,12 @@ def wrong_projection(p: Problem, precision: Precision, output: Tensor, channels:
     return "The error is already there before the down projection."
 
 
-def _down(p: Problem, token: int) -> Tensor:
+def _down(s: Subject, token: int) -> Tensor:
     """[H, I]: the weight that the token's first expert applies, with its adapter."""
-    e = int(reference.local_ids(p.topk_ids, p.expert_map)[token, 0])
-    slot = int(reference.token_slots(p.token_slot, p.slot_enabled)[token])
-    weight, factors = reference.weight(p.down, e), adapter(p.down, slot, e, torch.float64)
-    return weight if factors is None else weight + factors[1] @ factors[0]
+    q, e, slot = s.projections["down"], int(s.local_ids[token, 0]), int(s.slots[token])
+    if slot < 0 or q.lora_a is None or q.lora_b is None:
+        return reference.weight(q, e)
+    return reference.weight(q, e) + q.lora_b[slot, e].double() @ q.lora_a[slot, e].double()
 
 
 def _vanishes_with(change: Tensor, factor: Tensor) -> bool:

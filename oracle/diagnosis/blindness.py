@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from moecheck.core.problem import Problem
-from moecheck.oracle import budget
-from moecheck.oracle.pairs import Pairs
-from moecheck.oracle.pieces import Subject
+from moecheck.oracle.formula import Arithmetic, stages
 from moecheck.oracle.rounding import Contract
+from moecheck.oracle.subject import Subject
 
 ZEROS, WITHOUT_ADAPTERS = "zeros", "the answer without adapters"
 
@@ -29,9 +27,8 @@ def why_blind(p: Subject, contract: Contract, truth: Tensor, wrong_answer: str) 
 def _first_underflow(p: Subject, contract: Contract, truth: Tensor) -> str:
     """The first value on the way that is held in float16, and lies wholly among its subnormals."""
     values = {"the output": ("output", truth)}
-    if isinstance(p, Problem):
-        hidden, _ = budget.stages(p, Pairs.of(p), contract)["hidden"]
-        values = {"the activation's result": ("hidden", hidden)} | values
+    if len(p.projections) > 1 and p.activation:
+        values = {"the activation's result": ("hidden", stages(p, Arithmetic())["hidden"])} | values
     for name, (place, value) in values.items():
         if contract.format_at(place) == torch.float16 and value.numel():
             if value.abs().max() < torch.finfo(torch.float16).tiny:

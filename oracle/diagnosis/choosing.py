@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from moecheck.core.precision import USUAL_PLACES
-from moecheck.oracle import budget
-from moecheck.oracle.explanations import Evidence, Explanation, by_token, fixed_formulas
-from moecheck.oracle.panel import Panel
-from moecheck.oracle.pieces import Subject
+from moecheck.oracle.budget import Variance
+from moecheck.oracle.diagnosis.explanations import Evidence, Explanation, by_token, fixed_formulas
+from moecheck.oracle.formula import outputs
+from moecheck.oracle.limits import Limits
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.statistics import worst
+from moecheck.oracle.subject import Subject
 
 _MOST_TOKENS, _MOST_PRODUCTS = 64, 2**27  # every explanation runs the layer on the tokens examined
 # A gain of 50 in Σz² is a likelihood ratio of e²⁵, with room for errors that are not independent.
@@ -50,21 +51,21 @@ def explain(
     rows = _spread(torch.where(wrong)[0], room)
     rows = torch.cat([rows, _spread(torch.where(usable & ~wrong)[0], room - len(rows))])
     part = p.select(rows)
-    panel = Panel.convene(part, truth[rows], sigma[rows], contract, p.tokens)
-    evidence = Evidence(part, panel, output[rows].double(), wrong[rows], truth)
+    limits = Limits.of(part, truth[rows], sigma[rows], contract, p.tokens)
+    evidence = Evidence(part, limits, output[rows].double(), wrong[rows], truth)
 
     # An error that is the same in every column, as on constant inputs, would suit any formula with a free number.
-    featureless = _passes(evidence, panel.truth + (evidence.output - panel.truth).roll(1, 1))
+    featureless = _passes(evidence, limits.truth + (evidence.output - limits.truth).roll(1, 1))
     formulas = (each for each in fixed_formulas(evidence) if not (each.fitted and featureless))
     if fitting := sorted(_fitting(evidence, formulas), key=lambda each: each[0]):
-        return _plainest(fitting, panel, len(tokens))
+        return _plainest(fitting, limits, len(tokens))
     if featureless:
         return Diagnosis("", "The error is alike in all columns, which leaves too little to tell its cause.")
     if len(tokens) >= _LEAST_TOKENS and (looser := _looser_contract(evidence, contract)):
         return Diagnosis("", f"None of the formulas tried fits. The error is as large as with {looser}.", looser)
     for left, _, explanation in _fitting(evidence, by_token(evidence)):
         # With unknowns for each token, anything would shave a little off a marginal alarm.
-        if left < float(evidence.misfit(panel.truth).sum()) / 4:
+        if left < float(evidence.misfit(limits.truth).sum()) / 4:
             return Diagnosis(explanation.cause, explanation.sentence)
     return Diagnosis("", "None of the explanations tried fits the error.")
 
@@ -75,7 +76,7 @@ def _spread(indices: Tensor, count: int) -> Tensor:
 
 def _fitting(e: Evidence, explanations: Iterable[Explanation]) -> Iterable[tuple[float, int, Explanation]]:
     """`(Σz² left, position, explanation)` of those that fit."""
-    truth, before = e.panel.truth, e.misfit(e.panel.truth)
+    truth, before = e.limits.truth, e.misfit(e.limits.truth)
     for position, explanation in enumerate(explanations):
         after = e.misfit(explanation.output)
         # The mistake may be made for every token, or only for some.
@@ -89,22 +90,22 @@ def _fitting(e: Evidence, explanations: Iterable[Explanation]) -> Iterable[tuple
 
 def _passes(e: Evidence, predicted: Tensor) -> bool:
     """Where the other formula's values are far from the right ones, its rounding errors are not ours either."""
-    truth, sigma = e.panel.truth, e.panel.sigma
+    truth, sigma = e.limits.truth, e.limits.sigma
     unit = sigma.norm(dim=1, keepdim=True) / truth.norm(dim=1, keepdim=True).clamp(min=1e-300)
     unit = unit.clamp(max=float(unit.min()) * 4)  # a row whose truth is zero has no scale of its own
     change = predicted - truth
     widened = (sigma.square() + (2 * unit).square() * (change.square() + change.square().mean(1, keepdim=True))).sqrt()
-    z = ((e.output - predicted) / widened).nan_to_num(1e100) * e.panel.usable[:, None]
-    return worst(e.panel.scores(z))[0] <= 1
+    z = ((e.output - predicted) / widened).nan_to_num(1e100) * e.limits.usable[:, None]
+    return worst(e.limits.scores(z))[0] <= 1
 
 
-def _plainest(fitting: list[tuple[float, int, Explanation]], panel: Panel, wrong_tokens: int) -> Diagnosis:
+def _plainest(fitting: list[tuple[float, int, Explanation]], limits: Limits, wrong_tokens: int) -> Diagnosis:
     """Of those that fit as well as the best, the first. If they disagree on the cause and on the output, none."""
     tied = sorted((each for each in fitting if each[0] < fitting[0][0] + _DECISIVE), key=lambda each: each[1])
     first = tied[0][2]
     for _, _, other in tied[1:]:
-        same_term = other.cause.removesuffix(" scaled") == first.cause.removesuffix(" missing")
-        distance = float(((other.output - first.output) / panel.sigma).square().sum())
+        same_term = bool(first.terms) and other.terms == first.terms
+        distance = float(((other.output - first.output) / limits.sigma).square().sum())
         if other.cause != first.cause and not same_term and distance > _DECISIVE / 10:
             if wrong_tokens < _LEAST_TOKENS and (first.fitted or other.fitted):
                 return _TOO_FEW
@@ -123,9 +124,10 @@ def _looser_contract(e: Evidence, contract: Contract) -> str:
         if precision == declared:
             continue
         wider = replace(contract, precision=precision)
-        panel = Panel.convene(e.problem, e.panel.truth, budget.sigma(e.problem, wider), wider, len(e.all_truth))
-        z = panel.z(e.output)
-        if worst(panel.scores(z))[0] <= 1:
+        sigma = outputs(e.problem, Variance(wider))[:, 1].sqrt()
+        limits = Limits.of(e.problem, e.limits.truth, sigma, wider, len(e.all_truth))
+        z = limits.z(e.output)
+        if worst(limits.scores(z))[0] <= 1:
             # Any small error hides in a wide budget. Rounding would use a good part of it, and on most tokens.
             return name if z[e.wrong].square().mean(1).median() > 0.1**2 else ""
     return ""

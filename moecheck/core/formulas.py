@@ -1,0 +1,68 @@
+"""The built-in activations, each a plain torch function of gate and up. docs/extending.md says how to add one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from moecheck.core.lazy import torch
+
+UNGATED_SUFFIX = "_no_mul"
+
+
+@dataclass(frozen=True)
+class Formula:
+    function: Callable[..., torch.Tensor]  # of gate, up, and its parameters by name
+    parameters: tuple[str, ...] = ()  # fields of `Activation`
+    gated: bool = True  # whether it is offered under its own name
+    ungated: bool = True  # whether under its name with "_no_mul": gate is then the one projection, and up is 1
+    clamps: bool = False  # generated weights then have a few loud rows, which pass the limit
+    holds_exact_probes: bool = False  # whether it is exactly gate·up in float32 for a gate of 0, and from 24 on
+    # Likely mistakes, for a diagnosis. Each name completes "The activation …".
+    misreadings: Mapping[str, Callable[..., torch.Tensor]] = field(default_factory=dict)
+
+
+def silu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.silu(gate) * up
+
+
+def gelu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(gate) * up
+
+
+def gelu_tanh(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(gate, approximate="tanh") * up
+
+
+def relu2(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return gate.relu().square() * up
+
+
+def swiglu_oai(gate: torch.Tensor, up: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:
+    gate = gate.clamp(max=limit)
+    up = up.clamp(-limit, limit)
+    return (up + 1) * (gate * torch.sigmoid(alpha * gate))
+
+
+FORMULAS = {
+    "silu": Formula(silu, holds_exact_probes=True),
+    "gelu": Formula(gelu, holds_exact_probes=True, misreadings={"is GELU's tanh approximation": gelu_tanh}),
+    "swiglu_oai": Formula(
+        swiglu_oai,
+        parameters=("alpha", "limit"),
+        ungated=False,
+        clamps=True,
+        misreadings={
+            "has no clamp": lambda gate, up, alpha, limit: swiglu_oai(gate, up, alpha, math.inf),
+            "has no alpha": lambda gate, up, alpha, limit: swiglu_oai(gate, up, 1.0, limit),
+            "multiplies by up, not by up + 1": lambda gate, up, alpha, limit: (
+                swiglu_oai(gate, up, alpha, limit) - swiglu_oai(gate, 0 * up, alpha, limit)
+            ),
+        },
+    ),
+    "relu2": Formula(relu2, gated=False),
+}
+GATED_ACTIVATIONS = tuple(name for name, formula in FORMULAS.items() if formula.gated)
+UNGATED_ACTIVATIONS = tuple(name + UNGATED_SUFFIX for name, formula in FORMULAS.items() if formula.ungated)
+ALL_ACTIVATIONS = (*GATED_ACTIVATIONS, *UNGATED_ACTIVATIONS)

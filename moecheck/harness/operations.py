@@ -1,0 +1,72 @@
+"""The built-in operations: where each gets its problem, what it returns, and who judges that."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from moecheck import oracle
+from moecheck.core.case import Case
+from moecheck.core.errors import InputError
+from moecheck.core.operation import Operation, Output
+from moecheck.core.precision import Precision
+from moecheck.core.stages import RouteProblem, Stage
+from moecheck.core.target import Target
+from moecheck.inputs import stage_inputs
+from moecheck.inputs.building import build
+from moecheck.oracle import Verdict
+from moecheck.oracle.sampled import expect_any_size
+
+_BY_TOKEN = (Output("output", ("token", "column")),)
+_BY_PAIR = (Output("output", ("token", "pair", "column")),)
+_ROUTING = (Output("topk_ids", ("token", "pair")), Output("topk_weights", ("token", "pair")))
+_ALIGNMENT = (
+    Output("sorted_ids", ("slot", "position"), is_unique=False),
+    Output("block_experts", ("slot", "block"), is_unique=False),
+    Output("padded_count", ("slot",)),
+)
+
+
+def _judge_route(p: RouteProblem, output: Any, precision: Precision) -> Verdict:
+    dtype = p.logits.dtype if "routing_weight" in precision.rounds else torch.float32
+    verdict = oracle.judge_routing(p.router, p.logits, output[0], output[1], p.bias, dtype)
+    return replace(verdict, cause=verdict.test and f"router {verdict.test}")
+
+
+def _from_stage(stage: Stage, outputs: tuple[Output, ...] = (), reference: str = "") -> Operation:
+    def expect(problem: Any, precision: Precision) -> Callable[..., Verdict]:
+        def judge(output: Any, **_: bool) -> Verdict:
+            if not isinstance(verdict := stage.judge(problem, output, precision), Verdict):
+                got = f"{verdict!r:.60}"
+                raise InputError(f"the judge of the {stage.name} stage must return a moecheck.Verdict; got {got}")
+            return verdict
+
+        return judge
+
+    return Operation(stage.name, outputs, stage.problem, expect, reference)
+
+
+OPERATIONS = {
+    each.name: each
+    for each in (
+        Operation("layer", _BY_TOKEN, build, lambda p, precision: expect_any_size(p, precision).judge, "layer"),
+        _from_stage(Stage("route", stage_inputs.route_problem, _judge_route), _ROUTING, "route"),
+        _from_stage(
+            Stage("align", stage_inputs.align_problem, lambda p, output, _: oracle.judge_alignment(p, output)),
+            _ALIGNMENT,
+            "align",
+        ),
+        _from_stage(Stage("lora", stage_inputs.lora_problem, oracle.judge_lora), _BY_PAIR, "adapter_terms"),
+        _from_stage(Stage("project", stage_inputs.project_problem, oracle.judge_projection), _BY_PAIR, "project_pairs"),
+        _from_stage(Stage("activate", stage_inputs.activate_problem, oracle.judge_activation), _BY_TOKEN, "activate"),
+        _from_stage(
+            Stage("combine", stage_inputs.combine_problem, oracle.judge_combination), _BY_TOKEN, "combine_local"
+        ),
+    )
+}
+
+
+def operation_of(target: Target, case: Case) -> Operation:
+    own = getattr(target, "stage", None)
+    return _from_stage(own) if isinstance(own, Stage) else OPERATIONS[case.stage]

@@ -1,0 +1,1 @@
+"""Why an output is wrong, and where. No verdict depends on it."""
