@@ -5,7 +5,7 @@ from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem
 
 FORMATS = ("plain", "mxfp4", "fp8")  # as `Projection.format` names them
-CURVES = ("silu", "gelu", "swiglu_oai", "relu2")
+CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")
 
 
 def require_activation(activation: Activation) -> None:

@@ -27,7 +27,7 @@ hopper = pytest.mark.skipif(
         (Variant(False, True, True, "swiglu_oai"), "narrow"),
         (Variant(True, False, False, "relu2", weight_on_input=True), "narrow"),
         pytest.param(Variant(True, True, True, "gelu"), "wide", marks=pytest.mark.slow),
-        (Variant(False, False, True, "silu"), "wide"),
+        (Variant(False, False, True, "gelu_tanh"), "wide"),
     ],
 )
 def test_the_experts_compile(variant, shape):

@@ -62,6 +62,7 @@ FORMULAS = {
         },
     ),
     "relu2": Formula(relu2, gated=False),
+    "gelu_tanh": Formula(gelu_tanh),
 }
 GATED_ACTIVATIONS = tuple(name for name, formula in FORMULAS.items() if formula.gated)
 UNGATED_ACTIVATIONS = tuple(name + UNGATED_SUFFIX for name, formula in FORMULAS.items() if formula.ungated)

@@ -76,7 +76,8 @@ class StoredExperts:
         config = self.checkpoint.config
         if self._is_gpt_oss:
             return Activation("swiglu_oai", self._setting("swiglu_alpha", 1.702), self._setting("swiglu_limit", 7.0))
-        return Activation(config.get("hidden_act", "silu"))
+        name = config.get("hidden_act", "silu")
+        return Activation("gelu_tanh" if name in ("gelu_pytorch_tanh", "gelu_new") else name)
 
     def case(self, tokens: int, prompt: str | None = None, **changes: Any) -> Case:
         """A case with this layer's sizes and weights."""

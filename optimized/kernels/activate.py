@@ -13,6 +13,8 @@ def activate(gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor,
         hidden = tl.where(gate < 0, 0.0, gate * gate) * up
     elif NAME == "gelu":
         hidden = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476)) * up
+    elif NAME == "gelu_tanh":  # (1 + tanh(u))/2 is sigmoid(2u)
+        hidden = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
     else:
         tl.static_assert(NAME == "swiglu_oai")
         # Comparisons, since a GPU's minimum would turn NaN into the limit.

@@ -44,6 +44,9 @@ __device__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ float silu(float gate, float up, float, float) { return gate * sigmoid(gate) * up; }
 __device__ float relu2(float gate, float up, float, float) { return (gate < 0 ? 0 : gate * gate) * up; }
 __device__ float gelu(float gate, float up, float, float) { return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up; }
+__device__ float gelu_tanh(float gate, float up, float, float) {  // (1 + tanh(u))/2 is sigmoid(2u)
+  return gate * sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+}
 __device__ float swiglu_oai(float gate, float up, float alpha, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));  // a plain minimum would turn NaN into the limit
   asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(up) : "f"(limit), "f"(-limit));
