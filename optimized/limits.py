@@ -4,7 +4,7 @@ from moecheck.core.activation import Activation
 from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem
 
-FORMATS = ("plain", "mxfp4", "fp8")  # as `Projection.format` names them
+FORMATS = ("plain", "mxfp4", "fp8", "int8")  # as `Projection.format` names them
 CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")
 
 

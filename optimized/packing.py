@@ -1,4 +1,4 @@
-"""Weights in the layout that the matmul reads. Plain and FP8 weights are used where they lie; MXFP4 stays 4-bit.
+"""Weights in the layout that the matmul reads. Plain and 8-bit weights are used where they lie; MXFP4 stays 4-bit.
 
 MXFP4 is cut into tiles of 128 inputs, each stored whole, so a program reads one unbroken range a step. In a
 row of a tile, half word `c` holds input `c` of each of the four scale blocks, with its bits where one shift
@@ -43,6 +43,10 @@ def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
         return Matrix(projection.weight.contiguous(), None, None, bias)
 
     E, N, K = projection.shape
+    if projection.format == "int8":  # every code is exact in 16 bits, so the scale can wait for the accumulator
+        if projection.scales.shape[2] > 1:
+            raise Unsupported("INT8 weights must have one scale for each row")
+        return Matrix(projection.weight.contiguous(), None, projection.scales[:, :, 0].contiguous(), bias)
     if projection.format == "fp8":
         by_row = spread_scales(projection.scales, 1, N).mT.contiguous()
         if by_row.shape[1] == 1:

@@ -70,7 +70,7 @@ def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, 
         return Tiling(tile, tile, _FLOAT32, 16)
     # Blocks hold a group of mean size whole. Larger ones pay only once groups fill a few of them.
     pairs = 128 if load > 160 else 64 if load > 26 else 32 if load > 13 else 16
-    gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8}[weight_format][pairs]
+    gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8, "int8": _FP8}[weight_format][pairs]
     ranks = min(64, triton.next_power_of_2(max(16, rank)))
     if load < 1:  # narrow tiles of ranks make enough programs to fill the card
         shrink = Tile(16, min(32, ranks), 256, 4, 4)

@@ -18,4 +18,6 @@ def weight(projection: Projection, e: int | Tensor) -> Tensor:
         return dequantize(codes, scales)
     if projection.format == "fp8":
         return codes.double() * spread_scales(spread_scales(scales, -2, out), -1, n).double()
+    if projection.format == "int8":
+        return codes.double() * scales.double().repeat_interleave(n // scales.shape[-1], -1)
     raise InputError(f"the reference cannot decode {projection.format}")

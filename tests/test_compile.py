@@ -28,6 +28,7 @@ ON_EVERY_CARD = [
     ("float16", "mxfp4", "gelu", 1),
     ("bfloat16", "fp8-block", "silu", 1024),
     ("float16", "fp8-channel", "silu", 1),
+    ("bfloat16", "int8", "gelu_tanh", 24),
     ("float32", "mxfp4", "silu", 1),
 ]
 WITH_LARGE_TILES = [

@@ -115,7 +115,7 @@ def _compiled_gating(f: Activation) -> Callable[[Tensor, Tensor], Tensor]:
     return torch.compile(f.gating, dynamic=True, fullgraph=True)
 
 
-_SUPPORTS = replace(Supports.everything(), weight_formats=("plain", "mxfp4"), fp8_activations=False)
+_SUPPORTS = replace(Supports.everything(), weight_formats=("plain", "mxfp4", "int8"), fp8_activations=False)
 
 LINEAR = FunctionTarget(functools.partial(_layer, _linear, _eager), _SUPPORTS)
 GROUPED_MM = FunctionTarget(functools.partial(_layer, _grouped_mm, _eager), _SUPPORTS)

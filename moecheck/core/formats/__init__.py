@@ -5,11 +5,14 @@ from __future__ import annotations
 from moecheck.core.errors import InputError
 from moecheck.core.formats.base import WeightFormat
 from moecheck.core.formats.fp8 import FP8_FORMATS, Fp8, scale_shapes
+from moecheck.core.formats.int8 import Int8
 from moecheck.core.formats.mxfp4 import Mxfp4
 from moecheck.core.formats.plain import Plain
 from moecheck.core.lazy import torch
 
-WEIGHT_FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Plain(), Mxfp4(), *map(Fp8, FP8_FORMATS))}
+WEIGHT_FORMATS: dict[str, WeightFormat] = {
+    each.name: each for each in (Plain(), Mxfp4(), *map(Fp8, FP8_FORMATS), Int8())
+}
 
 
 def find_format(name: str) -> WeightFormat:
