@@ -9,7 +9,6 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.case import Case
 from moecheck.core.formats import WEIGHT_FORMATS
-from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem

@@ -9,7 +9,7 @@ from torch import Tensor
 from moecheck.core.dtypes import dtype_name
 from moecheck.core.error_scales import EPSILON, RTOL_STEPS, TOKEN_GROUPS, rounded_up
 
-_PIECE_ELEMENTS = 2**19
+_PIECE_ELEMENTS = 2**16
 # One more correct kernel would beat the worst of 64 one time in 65. That worst is near 4σ, so a quarter more is 5σ.
 _MARGIN = 1.25
 
@@ -23,14 +23,14 @@ def accuracy(output: Tensor, truth: Tensor, reach: Tensor, usable: Tensor) -> di
     table = torch.cat([_by_row(output[each], truth[each], reach[each]) for each in pieces]).cpu()
     errors, sizes, peaks = table[:, 0], table[:, 1], table[:, 2:].amax(0).tolist()
     # Each token counts alike, or one loud token would be all that is measured.
-    relative = (errors / sizes)[sizes > 0]
+    relative = (errors / sizes)[sizes > 0].numpy()
     groups = (relative[first::TOKEN_GROUPS] for first in range(min(TOKEN_GROUPS, len(relative))))
     return {
         "absolute": figure(peaks[0]),
-        "relative": figure(float(relative.mean().sqrt())),
+        "relative": figure(math.sqrt(relative.mean())) if len(relative) else None,
         "ulps": figure(peaks[1]),
         "output_rms": figure(float(sizes.mean().sqrt())),
-        "by_group": [figure(float(group.mean().sqrt())) for group in groups],
+        "by_group": [figure(math.sqrt(group.mean())) for group in groups],
         "atol_needed": [figure(each) for each in peaks[2 : 2 + len(RTOL_STEPS)]],
         "atol_used": [figure(each) for each in peaks[2 + len(RTOL_STEPS) :]],
     }
@@ -49,6 +49,7 @@ def _by_row(output: Tensor, truth: Tensor, reach: Tensor) -> Tensor:
     columns = [error.square().mean(1), mean_square, error.amax(1), (error / unit).amax(1)]
     # `assert_close` compares with a reference that was itself rounded to the output's dtype.
     expected = truth.to(output.dtype).double()
-    for gap in ((expected - truth).abs_().add_(reach, alpha=_MARGIN), (output - expected).abs_()):
-        columns += [torch.sub(gap, expected.abs(), alpha=step * epsilon).amax(1).clamp_(min=0) for step in RTOL_STEPS]
-    return torch.stack(columns, 1)
+    gaps = torch.stack([(expected - truth).abs_().add_(reach, alpha=_MARGIN), (output - expected).abs_()], 1)
+    allowed = expected.abs()[:, None] * (epsilon * truth.new_tensor(RTOL_STEPS)[:, None])
+    atols = (gaps[:, :, None] - allowed[:, None]).amax(3).clamp_(min=0)
+    return torch.cat([torch.stack(columns, 1), atols.flatten(1)], 1)

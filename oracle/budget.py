@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.oracle import steps
+from moecheck.core.activation_steps import Step, run_steps
 from moecheck.oracle.formula import Arithmetic, Site
-from moecheck.oracle.matmuls import Matmul, times, times_squares
+from moecheck.oracle.matmuls import Matmul, times_squares
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract
 
 _Noisy = tuple[Tensor, Tensor | None]  # a value, with its variance if it has any
@@ -49,7 +49,7 @@ class Variance(Arithmetic):
             squared.append(noise)
         if matmul.quantization:
             squared.append(matmul.quantization.half_step(exact).square() / 3)
-        total, sums = matmul((exact, times), (torch.cat(squared, 1), times_squares))
+        total, sums = matmul((exact, torch.bmm), (torch.cat(squared, 1), times_squares))
         squares, variance = sums[:, :1], sums[:, 1:].sum(1, keepdim=True).add_(passed)
         variance.add_(squares, alpha=contract.scatter(K))
         variance.addcmul_(total, total, value=contract.drift(K, bool(matmul.quantization)) ** 2)
@@ -63,7 +63,9 @@ class Variance(Arithmetic):
         return torch.cat([total, variance], 1)
 
     def weight_error(self, matmul: Matmul, place: str, v: Tensor) -> Tensor:
-        (variance,) = matmul((v[:, :1].square(), lambda v2, w: times(v2, self.contract.variance(place, w.square()))))
+        (variance,) = matmul(
+            (v[:, :1].square(), lambda v2, w: torch.bmm(v2, self.contract.variance(place, w.square())))
+        )
         return torch.nn.functional.pad(variance, (0, 0, 1, 0))
 
     def carried(self, matmul: Matmul, start: Tensor) -> Tensor:
@@ -91,13 +93,13 @@ class Variance(Arithmetic):
         (gate, gate_variance), (up, up_variance) = gate.unbind(1), up.unbind(1)
         hidden, signs = f.gating(gate, up), gate.new_tensor([-2, 2])[:, None, None]
         exact: list[_Noisy] = [(gate, None), (up, None)]
-        _, variance = steps.run(f, exact[0], exact[1], self._step)
+        _, variance = run_steps(f, exact[0], exact[1], self._step)
         variance = torch.zeros_like(hidden) if variance is None else variance
         for moved in ((gate + signs * gate_variance.sqrt(), up), (gate, up + signs * up_variance.sqrt())):
             variance = variance + (f.gating(*moved) - hidden).square_().expand(2, -1, -1).amax(0) / 4
         return torch.stack([hidden, variance.masked_fill_(~(gate_variance + up_variance).isfinite(), torch.inf)], 1)
 
-    def _step(self, step: steps.Step, given: dict[int, _Noisy]) -> _Noisy:
+    def _step(self, step: Step, given: dict[int, _Noisy]) -> _Noisy:
         """The variance that the steps themselves add, for exact inputs."""
         contract, values = self.contract, {number: value for number, (value, _) in given.items()}
         result, parts = step(values), []

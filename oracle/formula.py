@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
-from moecheck.oracle.matmuls import Matmul, times
+from moecheck.oracle.matmuls import Matmul
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.subject import Subject
 
@@ -51,7 +51,7 @@ class Arithmetic:
 
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
         """A sum of products, for which the accumulator may begin with `start`. `part` tells ranks apart."""
-        return matmul((v, times))[0]
+        return matmul((v, torch.bmm))[0]
 
     def weight_error(self, matmul: Matmul, place: str, v: Tensor) -> Tensor:
         """What rounding the matrices at that place adds to the product. It is asked only under a contract."""

@@ -14,16 +14,12 @@ from moecheck.core.chunks import BATCH_ELEMENTS, KEPT_ELEMENTS
 from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.problem import Projection
 
-Product = Callable[[Tensor, Tensor], Tensor]  # from rows [G, M, copies, K] and matrices [G, N, K] to [G, M·copies, N]
+Product = Callable[[Tensor, Tensor], Tensor]  # as `torch.bmm`, of rows [G, M·copies, K] and matrices [G, K, N]
 _FREE_PRODUCTS = 2**18  # for each copy: padding that takes less time than one more batch would
 
 
-def times(rows: Tensor, matrices: Tensor) -> Tensor:
-    return torch.bmm(rows.flatten(1, 2), matrices.mT)
-
-
 def times_squares(rows: Tensor, matrices: Tensor) -> Tensor:
-    return times(rows, matrices.square())
+    return torch.bmm(rows, matrices.square())
 
 
 class Batches:
@@ -36,13 +32,13 @@ class Batches:
         ids, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
         waiting, places, done = np.argsort(-counts, kind="stable"), np.full(len(keys), -1), 0
         most = max(1, BATCH_ELEMENTS.get(device.type, BATCH_ELEMENTS["cpu"]) // matrix_elements)
-        self.batches: list[tuple[Tensor, Tensor]] = []  # the groups [G] of each, and their rows [G, M]
+        self.batches: list[tuple[Tensor, Tensor]] = []  # the groups [G] of each, and their rows [G·M]
         while len(waiting):
             sizes = counts[waiting[:most]]
             fits = sizes[0] * np.arange(1, len(sizes) + 1) <= 1.5 * sizes.cumsum() + _FREE_PRODUCTS / matrix_elements
             chosen, waiting = np.split(waiting, [np.logical_and.accumulate(fits).sum()])
-            rows = order[starts[chosen, None] + np.minimum(np.arange(sizes[0]), counts[chosen, None] - 1)]
-            places[rows.ravel()] = done + np.arange(rows.size)
+            rows = order[starts[chosen, None] + np.minimum(np.arange(sizes[0]), counts[chosen, None] - 1)].ravel()
+            places[rows] = done + np.arange(rows.size)
             done += rows.size
             self.batches.append((torch.from_numpy(ids[chosen]).to(device), torch.from_numpy(rows).to(device)))
         self.elements = len(ids) * matrix_elements
@@ -61,29 +57,25 @@ class Matmul:
     quantization: InputQuantization | None = None  # of its inputs
     is_last: bool = False  # whether its result reaches the output through no other matmul
     merged: "Matmul | None" = None  # of a weight with adapters
-    _decoded: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict)
+    _decoded: dict[int, Tensor] = field(default_factory=dict)
 
     def __call__(self, *jobs: tuple[Tensor, Product]) -> list[Tensor]:
         """Each of the inputs [P, copies, K] to [P, copies, N], in one pass over the matrices."""
-        plan, N = self.batches(), self.shape[0]
+        plan, (N, K) = self.batches(), self.shape
         results: list[list[Tensor]] = [[] for _ in jobs]
-        for rows, matrices in self._matrices(plan, jobs[0][0].dtype):
+        for number, (groups, rows) in enumerate(plan.batches):
+            decoded = self._decoded if plan.elements <= KEPT_ELEMENTS // 4 else {}
+            if number not in decoded:
+                decoded[number] = self.decode(groups).mT
+            matrices = decoded[number].to(jobs[0][0].dtype)
             for (v, product), parts in zip(jobs, results, strict=True):
-                padded = v.index_select(0, rows.view(-1)).view(*rows.shape, *v.shape[1:])
+                padded = v.index_select(0, rows).view(groups.shape[0], -1, K)
                 parts.append(product(padded, matrices).view(-1, v.shape[1], N))
         for (v, _), parts in zip(jobs, results, strict=True):
             if plan.needs_zeros:
                 parts.append(v.new_zeros(1, v.shape[1], N))
-            if len(parts) > 1:
-                parts[:] = [torch.cat(parts)]
-        return [parts[0].index_select(0, plan.places) for parts in results]
-
-    def _matrices(self, plan: Batches, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-        for number, (groups, rows) in enumerate(plan.batches):
-            decoded = self._decoded if plan.elements <= KEPT_ELEMENTS // 4 else {}
-            if (number, torch.float64) not in decoded:
-                decoded[number, torch.float64] = self.decode(groups)
-            yield rows, decoded[number, torch.float64].to(dtype)
+            parts[:] = [(torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, plan.places)]
+        return [parts[0] for parts in results]
 
 
 def matmuls_of(

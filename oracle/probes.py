@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moecheck.oracle.formula import Arithmetic, Site, expert_terms
-from moecheck.oracle.matmuls import Matmul, times
+from moecheck.oracle.matmuls import Matmul
 from moecheck.oracle.subject import Subject
 
 _BITS = 8  # of bfloat16, the coarsest format that a sum is kept in
@@ -47,7 +47,7 @@ class _Watch(Arithmetic):
         return self._fitting(value)
 
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
-        return matmul((v, lambda rows, matrices: times(rows, self._fitting(matrices))))[0]
+        return matmul((v, lambda rows, matrices: torch.bmm(rows, self._fitting(matrices))))[0]
 
     def _fitting(self, value: Tensor) -> Tensor:
         """Few enough bits that the product of two such values is exact too, in both 16-bit formats."""

@@ -17,8 +17,7 @@ def profile(p: Subject, z: Tensor, limit: float, predicted: Tensor) -> dict[str,
     """`limit` is the largest |z| of a correct element, and `predicted` the witnesses' histogram."""
     T, H = z.shape
     row_step, column_step = _step(T, _MOST_ROWS), _step(H, _MOST_COLUMNS)
-    rows = torch.stack([torch.maximum(part.amax(0), -part.amin(0)) for part in z.split(row_step)]).cpu()
-    cells = torch.nn.functional.pad(rows, (0, -H % column_step)).unflatten(1, (-1, column_step)).amax(2)
+    cells = torch.nn.functional.max_pool2d(z.abs()[None], (row_step, column_step), ceil_mode=True).cpu()
     levels = (128 + MAP_STEPS * (cells / limit).log2()).ceil().clamp(0, 255).to(torch.uint8)
 
     squares = (torch.linalg.vector_norm(z, dim=1).square() / H).cpu()

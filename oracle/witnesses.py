@@ -7,21 +7,28 @@ one loud channel can carry a row. `round(v·c)/c` keeps all that, while `c` make
 import functools
 import math
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
+from moecheck.core.activation_steps import Step, run_steps
 from moecheck.core.chunks import WITNESSES
-from moecheck.oracle import steps
 from moecheck.oracle.formula import Arithmetic, Site
-from moecheck.oracle.matmuls import Matmul, times, times_squares
+from moecheck.oracle.matmuls import Matmul, times_squares
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, U32, Contract
 
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 # `Contract.variance` is for a value just above a power of two. Over an octave, the mean is 3/(8·ln 2) of that.
 _MEAN_OVER_AN_OCTAVE = 0.54
+
+
+class Grid(NamedTuple):
+    phase: Tensor  # [copies, 1] in [0, 1)
+    normal: Tensor  # c. Within 1/16 of one, a value keeps its step size
+    subnormal: Tensor  # a subnormal is only a few steps large, so it needs more
 
 
 class Witnesses(Arithmetic):
@@ -38,33 +45,32 @@ class Witnesses(Arithmetic):
         self._skips_float32 = self._are_few and contract.dtype != torch.float32
 
     def round(self, site: Site, value: Tensor) -> Tensor:
-        return self._round(self.contract.format_at(site.place), value, self._phases(site.grid))
+        return self._round(self.contract.format_at(site.place), value, self._grid(site.grid))
 
-    def _round(self, to: torch.dtype, value: Tensor, phase: Tensor, shifted: Tensor | None = None) -> Tensor:
+    def _round(self, to: torch.dtype, value: Tensor, grid: Grid, shifted: Tensor | None = None) -> Tensor:
         """Where `shifted` is 0, onto the true grid.
 
         Choices are made by multiplying with 0 or 1, which is exact, and on a CPU five times as fast as `where`.
         """
         if to == self.dtype:
             return value
-        # Within 1/16 a value keeps its step size. A subnormal is only a few steps large, so it needs more.
-        c = 1 + phase / 16
+        c = grid.normal
         if to == torch.float16:
-            c = (value.abs().ge_(torch.finfo(to).tiny) * c).clamp_(min=1 - phase / 2)
+            c = value.abs().ge_(torch.finfo(to).tiny).mul(c).clamp_(min=grid.subnormal)
         if shifted is not None:
-            c = (shifted * c.sub_(1)).add_(1)
+            c = torch.addcmul(1 - shifted, shifted, c)
         scaled = value * c
         return scaled.copy_(scaled.to(to)).div_(c)
 
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
         contract, (N, K), operand = self.contract, matmul.shape, v
         if rule := matmul.quantization:  # here c is below one, so that the largest value stays within the format
-            step = rule.scales(v).clamp(min=1e-30) / (1 - self._phases("inputs") / 16)
+            step = rule.scales(v).clamp(min=1e-30) / (1 - self._grid("inputs").phase / 16)
             operand = (v / step).to(rule.dtype).to(self.dtype) * step
         elif self._skips_float32 and contract.slices(K) == 1:
-            return matmul((v, times))[0]
+            return matmul((v, torch.bmm))[0]
         name, v2 = f"{matmul.projection}.{matmul.factor}.{part}", v.square().mean(1, keepdim=True)
-        total, squares = matmul((operand, times), (v2, times_squares))
+        total, squares = matmul((operand, torch.bmm), (v2, times_squares))
         noise, columns = self._normal(name, len(total), self.copies, N), squares.new_full((), N)
         if not self._are_few:
             terms = v2.count_nonzero(2)[:, :, None] if matmul.factor == "b" else K  # ranks past a slot's are zero
@@ -102,9 +108,9 @@ class Witnesses(Arithmetic):
 
     def weight_error(self, matmul: Matmul, place: str, v: Tensor) -> Tensor:
         def errors(rows: Tensor, w: Tensor) -> Tensor:
-            copies = zip(rows.unbind(2), self._phases(place), strict=True)
-            to = self.contract.format_at(place)
-            return torch.stack([each @ (self._round(to, w, phase) - w).mT for each, phase in copies], 2)
+            to, grids = self.contract.format_at(place), map(Grid, *self._grid(place))
+            copies = zip(rows.unflatten(1, (-1, self.copies)).unbind(2), grids, strict=True)
+            return torch.stack([each @ (self._round(to, w, grid) - w) for each, grid in copies], 2)
 
         return matmul((v.expand(-1, self.copies, -1), errors))[0]
 
@@ -129,7 +135,7 @@ class Witnesses(Arithmetic):
         Its error is a sum of at most four uniform ones, so it stays within 4σ. If a quarter of the swing over that
         range is far more than the copies show, which on a straight stretch it cannot be, it is added as noise.
         """
-        hidden = steps.run(f, gate, up, self._step)
+        hidden = run_steps(f, gate, up, self._step)
         if self._are_few:
             return hidden
         (gate, gate_variance), (up, up_variance) = _moments(gate), _moments(up)
@@ -139,7 +145,7 @@ class Witnesses(Arithmetic):
         unseen = torch.where(swing.square() > 3 * _moments(hidden)[1], swing, 0)
         return hidden.addcmul(self._normal("bend", len(hidden), self.copies, hidden.shape[2]), unseen)
 
-    def _step(self, step: steps.Step, values: dict[int, Tensor]) -> Tensor:
+    def _step(self, step: Step, values: dict[int, Tensor]) -> Tensor:
         if step.name == "sigmoid" and self.contract.allows_tanh_sigmoid:  # the less accurate way
             tanh = self._tanh(torch.tanh(values[min(step.operands)] / 2), "tanh_sigmoid")
             value = (self._round_step("tanh_sigmoid", tanh, "tanh", saturates=True) + 1).div_(2)
@@ -152,20 +158,20 @@ class Witnesses(Arithmetic):
             )
         return self._round_step("activation", value, f"step {step.number}", step.saturates) if step.rounds else value
 
-    def _round_step(self, place: str, value: Tensor, grid: str, saturates: bool) -> Tensor:
+    def _round_step(self, place: str, value: Tensor, name: str, saturates: bool) -> Tensor:
         """An activation is full of values that every kernel holds exactly: a clamp's limit, a saturated sigmoid.
 
         A grid that missed them would bias all such elements alike, and hide real biases of that size.
         """
-        to, phase = self.contract.format_at(place), self._phases(grid)
+        to, grid = self.contract.format_at(place), self._grid(name)
         if to == self.dtype:
             return value
         inexact = value.to(to).to(self.dtype).ne_(value)
-        rounded = self._round(to, value, phase, inexact)
+        rounded = self._round(to, value, grid, inexact)
         if not saturates:
             return rounded
         top = value.ceil().clamp_(1, 2).copysign_(value)
-        step = top * (torch.finfo(to).eps / 2 * (1 + phase / 8))
+        step = top * (torch.finfo(to).eps / 2 * (1 + grid.phase / 8))
         from_top = top - ((top - value) / step).round_().mul_(step)
         return rounded.lerp_(from_top, value.abs().gt_(0.5).mul_(inexact))
 
@@ -177,7 +183,7 @@ class Witnesses(Arithmetic):
             return tanh
         # A fit allows at least 6σ, and so the whole error with one sign.
         bias = APPROXIMATE_TANH_ERROR / 6 * self._normal("tanh.bias", self.copies, 1)
-        coarse, gap = self._round(torch.float16, exact, self._phases("hardware")).mul_(1 + bias), 1 - exact.abs()
+        coarse, gap = self._round(torch.float16, exact, self._grid("hardware")).mul_(1 + bias), 1 - exact.abs()
         return self._approximate(tanh, "tanh", MEASURED_TANH_ERROR) + coarse.sub_(exact).clamp_(-gap, gap)
 
     def _approximate(self, value: Tensor, name: str, error: float) -> Tensor:
@@ -187,8 +193,8 @@ class Witnesses(Arithmetic):
         noise = self._normal(name, len(value), self.copies, value.shape[2])
         return value * (1 + error / 2 * (noise + self._normal(f"{name}.bias", self.copies, 1)))
 
-    def _phases(self, grid: str) -> Tensor:
-        return _phases(grid, self.copies, self.dtype, self.device)
+    def _grid(self, name: str) -> Grid:
+        return _grid(name, self.copies, self.dtype, self.device)
 
     def _normal(self, name: str, *shape: int) -> Tensor:
         table, size = _noise_table(self.dtype, self.device), math.prod(shape)
@@ -213,16 +219,17 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @functools.cache
-def _phases(grid: str, copies: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[copies, 1] in [0, 1). Every second copy has one phase at all places, as a kernel has one grid.
+def _grid(name: str, copies: int, dtype: torch.dtype, device: torch.device) -> Grid:
+    """Every second copy has one phase at all places, as a kernel has one grid.
 
     They are spread evenly, but for a jitter: copies whose grids nearly agree err alike, which the tests would
     take for a bias, and a 64th is one float16 step of a value near a power of two, which all would round alike.
     """
     phases = (np.arange(copies) + np.random.RandomState(2).uniform(size=copies)) / copies
-    phases[1::2] = np.random.RandomState(zlib.crc32(grid.encode())).permutation(phases[1::2])
+    phases[1::2] = np.random.RandomState(zlib.crc32(name.encode())).permutation(phases[1::2])
     phases[::2] = np.random.RandomState(0).permutation(phases[::2])
-    return torch.tensor(phases, dtype=dtype, device=device)[:, None]
+    phase = torch.tensor(phases, dtype=dtype, device=device)[:, None]
+    return Grid(phase, normal=1 + phase / 16, subnormal=1 - phase / 2)
 
 
 @functools.cache

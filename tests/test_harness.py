@@ -86,7 +86,7 @@ def test_a_marginal_alarm_is_confirmed_on_fresh_values(sizes, status):
     seeds = []
 
     class Scripted:
-        def __init__(self, case):
+        def __init__(self, case, operation):
             seeds.append(case.seed)
 
         def run(self, target):

@@ -98,7 +98,7 @@ WRONG = [
     ("route", lambda p: EAGER["route"](replace(p, bias=None)), {"router": "sigmoid"}, "router choice"),
     ("route", lambda p: EAGER["route"](replace(p, router=replace(p.router, renormalize=False))), {}, "router weights"),
     ("align", one_slot_short, {}, "padded count"),
-    ("align", lambda p: reference.align(p)[:2], {}, ""),
+    ("align", lambda p: reference.align(p)[:2], {}, "form"),
     (
         "project",
         lambda p: eager_project(replace(p, slices=tuple(replace(q, bias=None) for q in p.slices))),

@@ -7,11 +7,13 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moecheck.core.errors import InputError
 from moecheck.core.formulas import ALL_ACTIVATIONS, FORMULAS, UNGATED_SUFFIX, Formula
-from moecheck.core.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 OWN_NAME = re.compile(r"own:\w{1,60}", re.ASCII)
 # A case holds only the name of an activation. Loading the target that declares one's own puts it here.
@@ -72,13 +74,13 @@ class Activation:
     def parameters(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in self.formula.parameters}
 
-    def __call__(self, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
+    def __call__(self, gate: Tensor | None, up: Tensor) -> Tensor:
         """An ungated expert has no gate, and its curve is applied to `up`."""
         if gate is None or not self.gated:
-            return self.gating(up, torch.ones_like(up))
+            return self.gating(up, up.new_ones(up.shape))
         return self.gating(gate, up)
 
-    def gating(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    def gating(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.formula.function(gate, up, **self.parameters)
 
 

@@ -1,48 +1,59 @@
-"""The built-in activations, each a plain torch function of gate and up. docs/extending.md says how to add one."""
+"""The built-in activations, each a plain torch function of gate and up. docs/extending.md says how to add one.
+
+They import torch only when called: cases name them, and the command line and reports need no torch.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from moecheck.core.lazy import torch
+if TYPE_CHECKING:
+    from torch import Tensor
 
 UNGATED_SUFFIX = "_no_mul"
 
 
 @dataclass(frozen=True)
 class Formula:
-    function: Callable[..., torch.Tensor]  # of gate, up, and its parameters by name
+    function: Callable[..., Tensor]  # of gate, up, and its parameters by name
     parameters: tuple[str, ...] = ()  # fields of `Activation`
     gated: bool = True  # whether it is offered under its own name
     ungated: bool = True  # whether under its name with "_no_mul": gate is then the one projection, and up is 1
     clamps: bool = False  # generated weights then have a few loud rows, which pass the limit
     holds_exact_probes: bool = False  # whether it is exactly gate·up in float32 for a gate of 0, and from 24 on
     # Likely mistakes, for a diagnosis. Each name completes "The activation …".
-    misreadings: Mapping[str, Callable[..., torch.Tensor]] = field(default_factory=dict)
+    misreadings: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
 
 
-def silu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.silu(gate) * up
+def silu(gate: Tensor, up: Tensor) -> Tensor:
+    from torch.nn import functional
+
+    return functional.silu(gate) * up
 
 
-def gelu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.gelu(gate) * up
+def gelu(gate: Tensor, up: Tensor) -> Tensor:
+    from torch.nn import functional
+
+    return functional.gelu(gate) * up
 
 
-def gelu_tanh(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.gelu(gate, approximate="tanh") * up
+def gelu_tanh(gate: Tensor, up: Tensor) -> Tensor:
+    from torch.nn import functional
+
+    return functional.gelu(gate, approximate="tanh") * up
 
 
-def relu2(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+def relu2(gate: Tensor, up: Tensor) -> Tensor:
     return gate.relu().square() * up
 
 
-def swiglu_oai(gate: torch.Tensor, up: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:
+def swiglu_oai(gate: Tensor, up: Tensor, alpha: float, limit: float) -> Tensor:
     gate = gate.clamp(max=limit)
     up = up.clamp(-limit, limit)
-    return (up + 1) * (gate * torch.sigmoid(alpha * gate))
+    return (up + 1) * (gate * (alpha * gate).sigmoid())
 
 
 FORMULAS = {

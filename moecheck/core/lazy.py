@@ -1,4 +1,4 @@
-"""torch, imported on first use. Cases name formats and activations, and the command line and reports need no torch."""
+"""torch, imported on first use. Cases name weight formats, and the command line and reports need no torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

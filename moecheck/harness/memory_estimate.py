@@ -6,8 +6,10 @@ from dataclasses import replace
 from moecheck.core.case import Case
 from moecheck.core.case_parts import Split
 from moecheck.core.chunks import (
+    BATCH_ELEMENTS,
     BUDGET_ELEMENTS,
     GENERATOR_ELEMENTS,
+    KEPT_ELEMENTS,
     MOST_WITNESSED,
     SAMPLED_TOKENS,
     WITNESS_ELEMENTS,
@@ -152,7 +154,7 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
 
     width = k * max(H, I, rank, WITNESSES) + shared
     witnessed = min(T, MOST_WITNESSED, max(4, WITNESS_ELEMENTS[device_type] // (WITNESSES * width)))
-    activating = (9 + case.gated + case.activation.startswith(("gelu", "swiglu"))) * I
+    activating = (9 + case.gated + (case.activation not in ("silu", "silu_no_mul"))) * I
     projecting = max(
         (4 + case.gated + 3 * case.fp8_activations) * I + 5 * H + rank,
         (2 + case.gated) * I + H + (8 if sharded else 5 if case.dtype == "float32" else 4) * rank,
@@ -164,4 +166,7 @@ def _oracle_bytes(case: Case, T: int, device_type: str) -> int:
     groups = 6 * WITNESSES**2 * min(_local_experts(case), witnessed * k)
     item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
     witnesses = item * (WITNESSES * witnessed * per_token + groups)
-    return int((5 + 6 * case.relations) * 8 * T * H + 4 * 8 * H * max(I, shared) * bool(pairs) + max(budget, witnesses))
+    weights = (2 + case.gated) * H * I * min(_local_experts(case) * (case.slots + 1), T * k)
+    decoded = max(min(weights, BATCH_ELEMENTS[device_type]), H * max(I, shared)) * bool(pairs)
+    kept = min(weights, KEPT_ELEMENTS) * (1 + len(case.calls) + 2 * case.relations)
+    return int((5 + 6 * case.relations) * 8 * T * H + 8 * (4 * decoded + kept) + max(budget, witnesses))

@@ -86,7 +86,9 @@ class MemoryBudget:
                 saved = json.loads(self.ledger.read_text())
             except (FileNotFoundError, ValueError):  # the first user, or a writer that was killed
                 saved = {}
-            queue = {ticket: (pid, size) for ticket, (pid, size) in saved.items() if _is_alive(pid)}
+            queue = {
+                ticket: (pid, size) for ticket, (pid, size) in saved.items() if pid == os.getpid() or _is_alive(pid)
+            }
             yield queue
             self.ledger.write_text(json.dumps(queue))
 

@@ -110,9 +110,9 @@ def _compiled(f: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
 
 @functools.cache
 def _compiled_gating(f: Activation) -> Callable[[Tensor, Tensor], Tensor]:
-    # All activations share `gating`, and past the default limit of 8 variants it would run uncompiled.
+    # Past the default limit of 8 variants it would run uncompiled.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-    return torch.compile(f.gating, dynamic=True, fullgraph=True)
+    return torch.compile(functools.partial(f.formula.function, **f.parameters), dynamic=True, fullgraph=True)
 
 
 _SUPPORTS = replace(Supports.everything(), weight_formats=("plain", "mxfp4", "int8"), fp8_activations=False)

@@ -10,9 +10,8 @@ from moecheck.core.formats.mxfp4 import Mxfp4
 from moecheck.core.formats.plain import Plain
 from moecheck.core.lazy import torch
 
-WEIGHT_FORMATS: dict[str, WeightFormat] = {
-    each.name: each for each in (Plain(), Mxfp4(), *map(Fp8, FP8_FORMATS), Int8())
-}
+_ALL = (Plain(), Mxfp4(), *map(Fp8, FP8_FORMATS), Int8())
+WEIGHT_FORMATS: dict[str, WeightFormat] = {each.name: each for each in _ALL}
 
 
 def find_format(name: str) -> WeightFormat:

@@ -61,7 +61,7 @@ class Step:
         return self.function(*map(resolved, self.arguments), **{k: resolved(v) for k, v in self.keywords.items()})
 
 
-def run(f: Activation, gate: _Value, up: _Value, take: Callable[[Step, dict[int, _Value]], _Value]) -> _Value:
+def run_steps(f: Activation, gate: _Value, up: _Value, take: Callable[[Step, dict[int, _Value]], _Value]) -> _Value:
     """`take` does one step, given the values that are still needed."""
     steps, values = _traced(f), {0: gate, 1: up}
     for done, step in enumerate(steps, 1):
