@@ -114,7 +114,7 @@ def test_fp8_is_declared_where_triton_compiles_it(arch):
     compiles = "fp8e4nv" in make_backend(triton_target(arch)).parse_options({}).supported_fp8_dtypes
     with mock.patch.object(cards, "of", return_value=CARDS[arch]):
         supports = optimized.TARGET.supports
-    assert set(supports.weight_formats) == {"plain", "mxfp4", *(FP8_FORMATS if compiles else ())}
+    assert set(supports.weight_formats) == {"plain", "mxfp4", "int8", *(FP8_FORMATS if compiles else ())}
     assert supports.fp8_activations == compiles
 
 

@@ -39,7 +39,7 @@ def first_failure(target, keep, device):
 
 def test_each_feature_stands_alone_and_meets_every_companion():
     cases = declared_cases(Supports.everything(), Pins())
-    assert len(cases) < 120
+    assert len(cases) < 100 + len(ALL_ACTIVATIONS) * len(WEIGHT_FORMATS)
     for name, has in FLAGS.items():
         with_it = list(filter(has, cases))
         assert any(sum(other(case) for other in FLAGS.values()) == 1 for case in with_it), name
