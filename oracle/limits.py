@@ -52,6 +52,7 @@ class Limits:
     element: float
     groups: Groups
     fits: Fits
+    middle: Tensor  # [sets]: what the fit along the output itself is centred on
     most_set_fits: Tensor  # what `fits.sets` is at most, with all witnesses
     histogram: Tensor  # of the witnesses' z
     reach: Tensor  # [T, H]: the largest |z| of any witness
@@ -89,7 +90,7 @@ class Limits:
         along = _pooled((scaled.to(z.dtype) @ z.mT).double(), sets, shares)
         norms = Fits(*map(torch.sqrt, _pooled(scaled.square().sum(2), sets, shares)))
         # Rounded routing weights are most of the scatter along the output itself. But they are no matter of chance:
-        # a kernel rounds them or does not. So they leave that scatter, and their true effect is allowed on top.
+        # a kernel rounds them or does not. So they leave that scatter, and the limit spans both outcomes.
         # On the input their effect is not linear, and they stay in it.
         overlap = (scaled[:, -s.top_k :] * scaled[:, :1]).sum(2) * (s.weighted != "input")
         weights = s.topk_weights.double()[:, :, None]
@@ -97,9 +98,12 @@ class Limits:
         in_kernels = weights.to(contract.format_at("routing_weight")) / weights - 1
         along.sets[:, 0] -= sets @ (overlap[:, :, None] * in_witnesses.nan_to_num(0, 0, 0)).sum(1)
         scatter = Fits(*(each.square().mean(-1).sqrt() * least for each in along))
-        counts = (all_tokens * scaled.shape[1], norms.sets.numel(), norms.shares.numel())
+        counts = (all_tokens * scaled.shape[1], 2 * norms.sets.numel(), norms.shares.numel())
         fits = Fits(*map(statistics.fit_limits, scatter, norms, counts))
-        fits.sets[:, 0] += (sets @ (overlap * in_kernels[..., 0].nan_to_num(0, 0, 0)).sum(1)).abs()
+        middle = sets @ (overlap * in_kernels[..., 0].nan_to_num(0, 0, 0)).sum(1) / 2
+        # A bias mostly shows best on all tokens together. So that set has half the sets' rate, and the others the rest.
+        fits.sets[0] = statistics.fit_limits(scatter.sets[0], norms.sets[0], 2 * len(norms.sets[0]))
+        fits.sets[:, 0] += middle.abs()
         return cls(
             truth=truth,
             sigma=sigma,
@@ -112,7 +116,8 @@ class Limits:
             element=statistics.element_limit(all_tokens * H),
             groups=groups,
             fits=fits,
-            most_set_fits=statistics.fit_limits(scatter.sets * (most / least), norms.sets, norms.sets.numel()),
+            middle=middle,
+            most_set_fits=statistics.fit_limits(scatter.sets * (most / least), norms.sets, counts[1]),
             histogram=histogram(z),
             # The largest of n Gaussian errors grows as √(ln n), and a token's H are at least so many.
             reach=z.abs().amax(1) * math.sqrt(math.log(WITNESSES * H) / math.log(how.copies * H)),
@@ -138,6 +143,7 @@ class Limits:
         """The tests of single tokens come first, and are the ones without `members`."""
         totals = _grouped(z.square(), self.sets)
         along = _pooled((self.scaled @ z[:, :, None])[:, :, 0], self.sets, self.shares)
+        along.sets[:, 0] -= self.middle
         groups = Groups(*((total / limit).sqrt() for total, limit in zip(totals, self.groups, strict=True)))
         fits = Fits(*(each.abs() / limit for each, limit in zip(along, self.fits, strict=True)))
         sets, experts, H = self.sets.bool(), slice(len(self.sets) - len(self.shares), None), z.shape[1]
