@@ -11,6 +11,7 @@ from moecheck import Case, InputError, InputQuantization, Projection, build, fro
 from moecheck.core.formats import WEIGHT_FORMATS
 from moecheck.core.layouts import joined_projection
 from moecheck.core.parallel import expert_shard, tensor_shard
+from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.fuzz.faults.correct import Fused
 from moecheck.targets.stock import LINEAR
 
@@ -100,7 +101,12 @@ def test_inputs_may_be_quantized_by_another_rule_than_the_weights():
     assert judge(plain, output).status == "fail"
     assert judge(replace(plain, input_quantization=InputQuantization()), output).status == "pass"
     assert InputQuantization(2).scales(torch.tensor([448.0, 1, 896, 4, -224])).tolist() == [1, 1, 2, 2, 0.5]
-    assert judge(plain, LINEAR(plain)).status == "pass"
+
+
+def test_a_kernel_that_decodes_int8_to_16_bits_must_declare_that_rounding():
+    p = build(Case(31, 64, 1, 3, 3, weight_format="int8", ranks=(63,), seed=5492, negative_ids=True))
+    assert judge(p, LINEAR(p)).status == "fail"
+    assert judge(p, LINEAR(p), Precision({*USUAL_PLACES, "weight"})).status == "pass"
 
 
 def test_cases_and_the_command_line_need_no_torch():

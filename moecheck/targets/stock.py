@@ -115,7 +115,8 @@ def _compiled_gating(f: Activation) -> Callable[[Tensor, Tensor], Tensor]:
     return torch.compile(functools.partial(f.formula.function, **f.parameters), dynamic=True, fullgraph=True)
 
 
-_SUPPORTS = replace(Supports.everything(), weight_formats=("plain", "mxfp4", "int8"), fp8_activations=False)
+# Only these formats decode to 16 bits exactly. Any other would need a contract that rounds at `weight`.
+_SUPPORTS = replace(Supports.everything(), weight_formats=("plain", "mxfp4"), fp8_activations=False)
 
 LINEAR = FunctionTarget(functools.partial(_layer, _linear, _eager), _SUPPORTS)
 GROUPED_MM = FunctionTarget(functools.partial(_layer, _grouped_mm, _eager), _SUPPORTS)

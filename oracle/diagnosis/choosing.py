@@ -116,6 +116,7 @@ def _plainest(fitting: list[tuple[float, int, Explanation]], limits: Limits, wro
 def _looser_contract(e: Evidence, contract: Contract) -> str:
     declared, usual = contract.precision, frozenset(USUAL_PLACES)
     options = {"rounding at all the usual places": replace(declared, rounds=usual | set(declared.rounds))}
+    options["rounding at weight"] = replace(declared, rounds={"weight", *declared.rounds})
     if contract.dtype == torch.float32:
         options["TF32 matmuls"] = replace(declared, tf32=True)
     for name in {torch.float32: ("float16", "bfloat16"), torch.float16: ("bfloat16",)}.get(contract.dtype, ()):
