@@ -93,7 +93,7 @@ def test_a_function_that_cannot_be_judged_is_refused_with_the_cause(function, me
 def test_nothing_falls_through_to_another_formula():
     with pytest.raises(InputError, match="must be one of"):
         Activation("swish")
-    with pytest.raises(InputError, match="silu has no limit"):
+    with pytest.warns(UserWarning, match="silu has no limit"):
         Activation("silu", limit=1)
     with pytest.raises(InputError, match="load the target"):
         build(replace(CASE, activation="own:never_declared"))

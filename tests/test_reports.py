@@ -41,7 +41,11 @@ def test_the_figures_are_those_of_the_output():
 def test_the_adapter_error_that_is_said_to_be_seen_is_seen_and_half_of_it_is_not(dtype):
     p = build(Case(24, 128, 64, 4, 2, dtype, ranks=(8,)))
     expectation = expect(p)
-    seen = expectation.judge(expectation.truth.to(p.x.dtype)).accuracy["adapter_error_seen"]
+    roughly, seen = (
+        expectation.judge(expectation.truth.to(p.x.dtype), all_witnesses=each).accuracy["adapter_error_seen"]
+        for each in (False, True)
+    )
+    assert seen < roughly < 2 * seen
 
     def statuses(share):
         wide = p.map(lambda t: t.double() if t.dtype == p.x.dtype else t)

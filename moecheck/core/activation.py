@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -39,7 +40,8 @@ class Activation:
         for each in fields(self):
             if each.type == "float" and getattr(self, each.name) != each.default:
                 if each.name not in self.formula.parameters:
-                    raise InputError(f"{self.name} has no {each.name}. Give another formula as Activation.of(function)")
+                    advice = "Give another formula as Activation.of(function)"
+                    warnings.warn(f"{self.name} has no {each.name}, so that is ignored. {advice}", stacklevel=3)
 
     @classmethod
     def of(cls, function: Callable[..., Any], gated: bool = True, name: str | None = None) -> Activation:

@@ -28,7 +28,10 @@ def _weight_tile(
     if matrix.scales is None:
         depth = start + tl.arange(0, DEPTH)
         at = (expert * N + outputs)[:, None] * K + depth[None, :]
-        tile = tl.load(matrix.weight + at, (outputs < N)[:, None] & (depth < K)[None, :], 0.0).to(DTYPE)
+        tile = tl.load(matrix.weight + at, (outputs < N)[:, None] & (depth < K)[None, :], 0.0)
+        if tile.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
+            tile = tile.to(tl.float32)  # Triton 3.6 would convert them with an instruction that sm_89 lacks
+        tile = tile.to(DTYPE)
     else:
         tl.static_assert(DEPTH == 128)
         first = (expert * tl.cdiv(K, 128) + start // 128) * N
