@@ -112,6 +112,7 @@ class Findings:
         self.found: list[Finding] = []
         self.waiting: list[Finding] = []
         self._unnamed = 0
+        self._looked_into_anyway: set[Case] = set()
 
     def offer(self, failure: Result) -> None:
         """A wide condition can hide a second bug. So the 4th, 8th … failure with no cause is looked into anyway."""
@@ -119,6 +120,7 @@ class Findings:
         self._unnamed += is_unnamed
         if is_unnamed and self._unnamed >= 4 and self._unnamed.bit_count() == 1 and len(self.waiting) < _MOST_WAITING:
             self.waiting.append(Finding.of(failure))
+            self._looked_into_anyway.add(failure.case)
         else:
             self._place(Finding.of(failure))
 
@@ -128,7 +130,10 @@ class Findings:
         self.waiting = []
         self.add(replace(investigated, cases=first.cases, members=first.members, seen_as=first.seen_as))
         for each in others:
-            self._place(each)
+            if each.original in self._looked_into_anyway and investigated.cause:
+                self.waiting.append(each)
+            else:
+                self._place(each)
 
     def add(self, new: Finding) -> None:
         """One that was investigated. It may show that two earlier ones are the same bug."""

@@ -2,14 +2,15 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from moecheck.core.conditions import holds
 from moecheck.core.supports import Supports
 from moecheck.fuzz.diagnosing import diagnosed, grown, with_that_cause, without_cause
 from moecheck.fuzz.findings import Findings
 from moecheck.fuzz.neighbours import Neighbours, Run
-from moecheck.fuzz.separating import kinds_in, met_by, separating_condition
+from moecheck.fuzz.separating import kinds_in, met_by, separating_condition, ways_out_of
 from moecheck.fuzz.shrinking import shrink
 from moecheck.fuzz.wording import in_words
 from moecheck.records.finding import Finding
@@ -20,7 +21,9 @@ _REPEATS, _FLAKY_REPEATS = 8, 24
 _SHRUNK_BY, _GROWN_BY, _REPEATED_BY = 0.5, 0.7, 0.8
 
 
-def investigate(finding: Finding, run: Run, seconds: float, supports: Supports) -> Finding:
+def investigate(
+    finding: Finding, run: Run, seconds: float, supports: Supports, known: Sequence[Finding] = ()
+) -> Finding:
     """The few calls that confirm a cause are made even if they go past the time, unless there is none at all."""
     began, failure = time.monotonic(), finding.result
     finding = replace(finding, investigated=True)
@@ -42,6 +45,7 @@ def investigate(finding: Finding, run: Run, seconds: float, supports: Supports) 
     is_steady = failed == runs
     tries = 1 if is_steady else min(8, math.ceil(3 * runs / failed))
     neighbours = Neighbours(failure, run, supports, began + _GROWN_BY * seconds, tries)
+    failure = _past_known_bugs(failure, known, neighbours)
     shrunk = shrink(failure, neighbours.result, began + _SHRUNK_BY * seconds - time.monotonic(), supports)
     if shrunk is not failure and (described := run(shrunk.case, "cause")).kind == shrunk.kind:
         shrunk = described
@@ -61,6 +65,17 @@ def investigate(finding: Finding, run: Run, seconds: float, supports: Supports) 
     )
 
 
+def _past_known_bugs(failure: Result, known: Sequence[Finding], neighbours: Neighbours) -> Result:
+    """A case may have two bugs, and would shrink to the known one. If it also fails without that, it has a second."""
+    case = failure.case
+    for condition in (each for finding in known if finding.cause for each in finding.conditions if holds(each, case)):
+        for changes in ways_out_of(condition, case):
+            other = neighbours.changed(case, changes)
+            if other and not any(each.covers(other) for each in known) and neighbours.fails(case, changes):
+                return neighbours.result(other)
+    return failure
+
+
 def findings_among(results: Iterable[Result], run: Run, supports: Supports, seconds: float) -> list[Finding]:
     """Group the failures that no ledger knows. Each that is investigated may take half of the `seconds` left."""
 
@@ -75,6 +90,6 @@ def findings_among(results: Iterable[Result], run: Run, supports: Supports, seco
     while findings.waiting and (left := deadline - time.monotonic()) > seconds / 8:
         first = findings.waiting[0]
         share = 0 if first.result.status == "timeout" else left if len(findings.waiting) == 1 else left / 2
-        findings.settle(investigate(first, run, share, supports))
+        findings.settle(investigate(first, run, share, supports, findings.found))
     findings.settle_unshrunk()
     return findings.found

@@ -53,10 +53,17 @@ def kinds_in(condition: Condition) -> Condition:
     return {name: condition[name] for name in _KINDS if name in condition}
 
 
-def _features(case: Case, neighbours: Neighbours) -> Iterator[tuple[str, Any]]:
+def ways_out_of(condition: Condition, case: Case) -> Iterator[Changes]:
+    """Changes that take from `case` one of the features or kinds that the condition asks for."""
+    removals = _removals(case)
+    yield from (removals[name] for name in condition if name in removals)
+    for name, values in kinds_in(condition).items():
+        yield from [{name: value} for value in FIELDS[name].choices if value not in values][:1]
+
+
+def _removals(case: Case) -> dict[str, Changes]:
     split = case.split or Split()
-    one_rank = {"split": case.split and replace(split, tp=1, sharded_adapters=False), "tp_size": 1, "tp_rank": 0}
-    removals: dict[str, Changes] = {
+    return {
         **{name: {name: False} for name in FLAGS},
         "slots": with_slots(case, 0) | {"split": case.split and replace(split, sharded_adapters=False)},
         "disabled_slot": {"disabled": ()},
@@ -67,7 +74,12 @@ def _features(case: Case, neighbours: Neighbours) -> Iterator[tuple[str, Any]]:
         "sharded_adapters": {"split": replace(split, sharded_adapters=False)},
         "processes": {"split": replace(split, transport="in-turn")},
     }
-    for name, changes in removals.items():
+
+
+def _features(case: Case, neighbours: Neighbours) -> Iterator[tuple[str, Any]]:
+    split = case.split or Split()
+    one_rank = {"split": case.split and replace(split, tp=1, sharded_adapters=False), "tp_size": 1, "tp_rank": 0}
+    for name, changes in _removals(case).items():
         if (has := fact(case, name)) and neighbours.passes(case, changes):
             yield name, True if has is True else {"min": 1}
     if case.tp > 1 and neighbours.passes(case, one_rank):

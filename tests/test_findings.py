@@ -91,6 +91,16 @@ def test_bugs_in_different_dtypes_are_two_findings_with_their_own_causes():
     assert found == {"float16": "output scaled", "float32": ""}
 
 
+def test_a_bug_that_is_only_ever_met_beside_another_is_found():
+    def two_bugs(p):
+        unclamped = replace(p.activation, limit=1e9) if p.activation.parameters else p.activation
+        return ordinary_targets.right(replace(p, down=p.down.without_adapters(), activation=unclamped))
+
+    cases = [Case(9, 32, 32, 4, 2, ranks=(8,))]
+    cases += [replace(cases[0], activation="swiglu_oai", seed=seed) for seed in range(4)]
+    assert {each.cause for each in findings(as_target(two_bugs), cases)} == {"down adapter missing", "activation"}
+
+
 def test_a_bug_that_needs_large_values_is_one_finding_with_no_cause_or_place_that_is_luck():
     def drops_large_inputs(p):
         return ordinary_targets.right(replace(p, x=p.x * (p.x.abs() < 2.3)))

@@ -226,7 +226,7 @@ class Campaign:
         failure = suspect.result
         if not any(each.covers(failure.case) for each in self.account.findings.found):
             self._notify(f"{failure.status} at {time.monotonic() - self._began:.1f} s, shrinking: {failure.case}")
-        finding = investigate(suspect, run, seconds, self.scheduler.supports)
+        finding = investigate(suspect, run, seconds, self.scheduler.supports, tuple(self.account.findings.found))
         with self._lock:
             self.account.findings.settle(finding)
             self._investigating = False
