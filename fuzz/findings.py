@@ -7,6 +7,7 @@ then a new finding, or adds its condition to one that is evidently the same bug.
 
 from dataclasses import replace
 
+from moecheck.core.case import Case
 from moecheck.core.conditions import Condition, holds
 from moecheck.fuzz.diagnosing import without_cause
 from moecheck.fuzz.separating import kinds_in, met_by
