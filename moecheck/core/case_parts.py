@@ -1,12 +1,14 @@
 """The parts of a case that have fields of their own: its checkpoint, its adapter files and its parallel split."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from moecheck.core.errors import InputError
 from moecheck.core.fields import require_int
 
 MAX_WORLD = 64
 TRANSPORTS = ("in-turn", "all-reduce", "all-to-all")
+LORA_B_LAYOUTS = ("interleaved", "by-expert")
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,16 @@ class Source:
 
 @dataclass(frozen=True)
 class AdapterFile:
-    """One layer of a PEFT adapter. `lora_a_side` is the side of fused experts that lora_A is, if shapes cannot tell."""
+    """One layer of a LoRA adapter, and what its files do not say about fused experts.
+
+    `lora_a_side` is the side that lora_A is, if shapes cannot tell. `lora_b_layout` is the order of lora_B's E·r
+    columns: "interleaved" as PEFT has them, or "by-expert". None follows adapter_config.json, and else PEFT.
+    """
 
     path: str
     layer: int
     lora_a_side: str | None = None
+    lora_b_layout: str | None = None
 
     def __post_init__(self) -> None:
         require_int("an adapter's layer", self.layer, 0, 2**16)
@@ -37,6 +44,15 @@ class AdapterFile:
             raise InputError("an adapter's path must be text")
         if self.lora_a_side not in (None, "input", "output"):
             raise InputError(f"lora_a_side must be input or output; got {self.lora_a_side!r:.60}")
+        if self.lora_b_layout not in (None, *LORA_B_LAYOUTS):
+            raise InputError(f"lora_b_layout must be interleaved or by-expert; got {self.lora_b_layout!r:.60}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """A case's id is a hash of this, so fields that stored cases lack are left out at their default."""
+        values = asdict(self)
+        if self.lora_b_layout is None:
+            del values["lora_b_layout"]
+        return values
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,13 @@ class _Factors:
 
 
 class StoredAdapter:
-    """It is checked against the sizes of `case` from names and shapes alone. Every tensor is used or accounted for."""
+    """It is checked against the sizes of `case` from names and shapes alone. Every tensor is used or accounted for.
 
-    def __init__(self, file: AdapterFile, case: Case) -> None:
+    `interleaved` says whether the rows of a fused gate_up alternate. None means only with gpt-oss's activation.
+    """
+
+    def __init__(self, file: AdapterFile, case: Case, interleaved: bool | None = None) -> None:
+        self._interleaved = case.activation == "swiglu_oai" if interleaved is None else interleaved
         self.file, self._case, self._folder = file, case, AdapterFolder(file.path)
         self._check_formula()
         self._left_out: Counter[str] = Counter()
@@ -113,12 +117,16 @@ class StoredAdapter:
         return tensor.double()
 
     def _read_fused(self, factors: _Factors, name: str) -> tuple[Tensor, Tensor]:
-        """lora_A is blocked by expert, and lora_B interleaved."""
+        """lora_A is blocked by expert, and lora_B as the file's `lora_b_layout` says."""
         E, r = self._case.experts, factors.rank
-        a, b = self._read(factors.a).unflatten(0, (E, r)), self._read(factors.b).unflatten(1, (r, E)).permute(2, 0, 1)
+        a, b = self._read(factors.a).unflatten(0, (E, r)), self._read(factors.b)
+        if self.file.lora_b_layout == "by-expert":
+            b = b.unflatten(1, (E, r)).permute(1, 0, 2)
+        else:
+            b = b.unflatten(1, (r, E)).permute(2, 0, 1)
         a, b = (a, b) if self._a_is_input else (b.mT, a.mT)
         if factors.projection == "gate_up":
-            b = split_gate_up(b, interleaved=self._case.activation == "swiglu_oai")[name == "up"]
+            b = split_gate_up(b, self._interleaved)[name == "up"]
         return a, b
 
     def _check_formula(self) -> None:
