@@ -70,6 +70,7 @@ def _removals(case: Case) -> dict[str, Changes]:
         "shared_intermediate": {"shared_intermediate": 0},
         "further_calls": {"relations": False, "calls": ()},
         "shifted_logits": {"logit_shift": 0},
+        "other_parameters": {"activation_parameters": ()},
         "expert_map": {"local_experts": None, "split": case.split and replace(split, ep=1, owners=())},
         "sharded_adapters": {"split": replace(split, sharded_adapters=False)},
         "processes": {"split": replace(split, transport="in-turn")},
@@ -101,8 +102,10 @@ def _sizes(case: Case, roomy: Case, neighbours: Neighbours) -> Iterator[tuple[st
             bounds["max"] = size + bisect.bisect_left(larger, True, key=lambda each: not neighbours.fails(case, each))
         if bounds:
             yield name, bounds
-    if case.block_size != _PLAIN.block_size and neighbours.passes(case, {"block_size": _PLAIN.block_size}):
-        yield "block_size", {"min" if case.block_size > _PLAIN.block_size else "max": case.block_size}
+    for name in ("block_size", "group_size"):
+        size, usual = getattr(case, name), getattr(_PLAIN, name)
+        if size != usual and neighbours.passes(case, {name: usual}):
+            yield name, {"min" if size > usual else "max": size}
 
 
 def _tries(roomy: Case, name: str, size: int) -> list[Changes]:

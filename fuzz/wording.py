@@ -12,6 +12,7 @@ _FEATURES = {
     "shared_intermediate": "a shared expert",
     "further_calls": "further calls on one layer",
     "shifted_logits": "shifted logits",
+    "other_parameters": "other parameters of the activation",
     "expert_map": "an expert map",
     "empty_rank": "a rank without experts",
     "sharded_adapters": "fully sharded adapters",
@@ -64,6 +65,6 @@ def _phrase(name: str, wanted: Any) -> str:
         return f"where {size} is no multiple of {wanted['not_multiple_of']}"
     if high is None:
         return f"with {size} ≥ {low:,}"
-    if low == high or high == 0:
+    if low == high or high <= 0:
         return f"with {size} = {high:,}"
     return f"with {size} ≤ {high:,}" if low is None else f"with {low:,} ≤ {size} ≤ {high:,}"

@@ -52,6 +52,12 @@ def supports(card: cards.Card | None) -> Supports:
         weight_formats=tuple(name for name, each in WEIGHT_FORMATS.items() if each.family in families),
         activations=tuple(name for name in ALL_ACTIVATIONS if Activation(name).curve in CURVES),
         fp8_activations=has_fp8,
+        zero_points=False,
+        group_sizes=(-1,),
+        activation_parameters=False,
+        input_quantizations=("none",),
+        repeated_ids=False,
+        padded_tokens=False,
         max_experts=MAX_EXPERTS,
     )
 

@@ -18,5 +18,5 @@ def require_formula(p: Problem) -> None:
     for q in p.projections.values():
         if q.format not in FORMATS:
             raise Unsupported(f"the kernels take no {q.format} weights")
-    if p.input_quantization:
+    if any(q.input_quantization for q in p.projections.values()):
         raise Unsupported("the kernels quantize their inputs only as fp8_activations says")

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from moecheck.core.dtypes import dtype_name
 from moecheck.core.errors import Unsupported
+from moecheck.core.formats.base import nibbles
 from moecheck.core.formats.fp8 import spread_scales
-from moecheck.core.formats.mxfp4 import MXFP4_BLOCK, mxfp4_codes
+from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
 from moecheck.core.problem import Projection
 
 MXFP4_DEPTH = 128
@@ -59,7 +60,7 @@ def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
     row_scales = words.new_empty(E, N, dtype=torch.float32)
     for chunk in expert_chunks(E, N * K // 2):
         padding = tiles * _BLOCKS - K // MXFP4_BLOCK
-        codes = mxfp4_codes(projection.weight[chunk]).unflatten(-1, (-1, MXFP4_BLOCK))
+        codes = nibbles(projection.weight[chunk]).unflatten(-1, (-1, MXFP4_BLOCK))
         codes = torch.nn.functional.pad(codes, (0, 0, 0, padding))
         stored = torch.nn.functional.pad(projection.scales[chunk], (0, padding))
         exponents, row_scales[chunk] = relative_scales(codes, stored, dtype)

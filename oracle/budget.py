@@ -5,9 +5,11 @@ from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.activation_steps import Step, run_steps
+from moecheck.oracle.codes import flip_variance, largest_change
 from moecheck.oracle.formula import Arithmetic, Site
 from moecheck.oracle.matmuls import Matmul, times_squares
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract
+from moecheck.oracle.subject import Subject
 
 _Noisy = tuple[Tensor, Tensor | None]  # a value, with its variance if it has any
 
@@ -38,21 +40,31 @@ class Variance(Arithmetic):
         (a, a_variance), (b, b_variance) = value.unbind(1), weight.unbind(1)
         return torch.stack([a * b, (a_variance * b.square()).addcmul_(a.square(), b_variance)], 1)
 
+    def quantize(self, s: Subject, name: str, v: Tensor, early: Tensor | None) -> Tensor:
+        """With a third copy: the variance that quantizing adds, which no adapter sees."""
+        (exact, noise), rule = v.split(1, 1), s.matmuls[name, "weight"].quantization
+        assert rule is not None
+        if not s.projections[name].input_quantization:
+            return torch.cat([v, largest_change(rule, exact, rule.scales(rule.amax(exact))).square() / 3], 1)
+        coded = super().quantize(s, name, exact, early)
+        added = flip_variance(rule, exact, coded, noise, self.contract.scaling_doubt)
+        if not rule.has_power_of_two_scales:
+            added += self.contract.variance("decoded", coded.square())
+        return torch.cat([coded, noise, added], 1)
+
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
         """An input's error takes both ways, through W and through B·A. So it is passed on once, through their sum."""
-        contract, (N, K), (exact, noise) = self.contract, matmul.shape, v.split(1, 1)
-        is_noisy, squared = matmul.factor != "a" and bool(noise.any()), [exact.square()]
+        contract, (N, K), (exact, noise, *of_codes) = self.contract, matmul.shape, v.split(1, 1)
+        is_noisy, squared = matmul.factor != "a" and bool(noise.any()), [exact.square(), *of_codes]
         passed: Tensor | int = 0
         if is_noisy and matmul.merged:
             (passed,), noise = matmul.merged((noise, times_squares)), noise * matmul.merged.batches().in_none
         if is_noisy:
             squared.append(noise)
-        if matmul.quantization:
-            squared.append(matmul.quantization.half_step(exact).square() / 3)
         total, sums = matmul((exact, torch.bmm), (torch.cat(squared, 1), times_squares))
         squares, variance = sums[:, :1], sums[:, 1:].sum(1, keepdim=True).add_(passed)
         variance.add_(squares, alpha=contract.scatter(K))
-        variance.addcmul_(total, total, value=contract.drift(K, bool(matmul.quantization)) ** 2)
+        variance.addcmul_(total, total, value=contract.drift(K, matmul.has_fp8_inputs) ** 2)
         if contract.slices(K) > 1:
             variance.add_(contract.split_variance(total, squares, N), alpha=contract.split_roundings(K))
             # A partial sum's size is itself a matter of chance, which gives its error a longer tail. A later matmul

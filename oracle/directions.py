@@ -37,6 +37,11 @@ class _Nudged(Arithmetic):
     def __init__(self, terms: tuple[Term, ...]) -> None:
         self.copies, self._terms = len(terms) + 2, terms
 
+    def quantize(self, s: Subject, name: str, v: Tensor, early: Tensor | None) -> Tensor:
+        """A nudge passes straight through, as it does on average: the codes that it flips are no direction."""
+        coded = super().quantize(s, name, v, early)
+        return coded if v.shape[1] == 1 else torch.cat([v[:, :-1] + (coded - v)[:, :1], coded[:, -1:]], 1)
+
     def term(self, term: Term, value: Tensor) -> Tensor:
         if term not in self._terms:
             return value

@@ -16,6 +16,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.oracle.accuracy import accuracy, figure
+from moecheck.oracle.batch_scales import problem_with_known_scales, with_known_scales
 from moecheck.oracle.budget import Variance
 from moecheck.oracle.diagnosis.blindness import WITHOUT_ADAPTERS, ZEROS, why_blind
 from moecheck.oracle.diagnosis.choosing import explain
@@ -59,10 +60,11 @@ def expect(p: Problem, precision: Precision | None = None, shrink_parts: int = 1
 
 
 def expectation_of(p: Problem | Subject, contract: Contract) -> "Expectation":
+    p = problem_with_known_scales(p, contract) if isinstance(p, Problem) else with_known_scales(p, contract)
     s = Subject.of(p)
     with torch.inference_mode(False):  # the caller may want to change copies of them in place
         truth, sigma = (s.x.new_empty(s.tokens, s.hidden, dtype=torch.float64) for _ in range(2))
-    step = _tokens_within(s, BUDGET_ELEMENTS, 1)
+    step = s.tokens_within(BUDGET_ELEMENTS, 1)
     for rows in (slice(start, start + step) for start in range(0, s.tokens, step)):
         truth[rows], sigma[rows] = outputs(s if step >= s.tokens else s.select(rows), Variance(contract)).unbind(1)
     return Expectation(p, contract, truth, sigma.sqrt_(), prepared=s)
@@ -116,6 +118,10 @@ class Expectation:
             return fault
         if not output.numel():
             return Verdict("pass", max_z=0.0, rms_z=0.0, budget_used=0.0)
+        if (padding := self.subject.padding) is not None:
+            if padding.all():
+                return Verdict("inconclusive", "every token is padding")
+            output = output.masked_fill(padding[:, None], 0)
         tested = None if all_witnesses else self._test(output, FEW_WITNESSES)
         is_plain = tested and tested.used < _NEAR and tested.is_sound and tested.usable.all() and self._sees_plainly
         if tested is None or not is_plain:
@@ -269,10 +275,4 @@ class Expectation:
 
 def witnessed_at_once(s: Subject) -> int:
     """The most tokens that one set of limits is for."""
-    return min(MOST_WITNESSED, max(4, _tokens_within(s, WITNESS_ELEMENTS, WITNESSES)))
-
-
-def _tokens_within(s: Subject, elements: dict[str, int], copies: int) -> int:
-    width = s.top_k * max(s.hidden, s.intermediate, s.rank, copies)
-    width += max(s.hidden, s.shared.intermediate) if s.shared else 0
-    return max(1, elements.get(s.x.device.type, elements["cpu"]) // (copies * max(1, width)))
+    return min(MOST_WITNESSED, max(4, s.tokens_within(WITNESS_ELEMENTS, WITNESSES)))

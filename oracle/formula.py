@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moecheck import reference
 from moecheck.core.activation import Activation
 from moecheck.oracle.matmuls import Matmul
 from moecheck.oracle.rounding import Contract
@@ -48,6 +49,13 @@ class Arithmetic:
 
     def times(self, value: Tensor, weight: Tensor) -> Tensor:
         return value * weight
+
+    def quantize(self, s: Subject, name: str, v: Tensor, early: Tensor | None) -> Tensor:
+        """The input of that projection's base matmul, where `v` already has the factor `early`.
+
+        `fp8_activations` names no rule. The truth then has `v` as it is, and a kernel's quantization is noise.
+        """
+        return reference.quantized(s.projections[name].input_quantization, v)
 
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
         """A sum of products, for which the accumulator may begin with `start`. `part` tells ranks apart."""
@@ -92,10 +100,7 @@ def expert_terms(s: Subject, how: Arithmetic) -> Tensor:
 
 def stages(s: Subject, how: Arithmetic) -> dict[str, Tensor]:
     """Each pair's gate, up, hidden and down, as far as `s` has them, and its share of the output."""
-    v, early = how.given(s.x[s.pairs[: s.x.ndim - 1]]), None
-    weight = how.round(ROUTING_WEIGHT, how.given(s.topk_weights[s.pairs][:, None]))
-    if s.weighted == "input":
-        v = how.round(Site("weighted", "input"), how.times(v, weight))
+    (v, weight), early = _rows(s, how), None
     found = {name: _project(s, name, v, None, how) for name in s.projections if name != "down"}
     if s.activation:
         halves = list(found.values()) or v.split(s.hidden, 2)
@@ -115,13 +120,27 @@ def stages(s: Subject, how: Arithmetic) -> dict[str, Tensor]:
     return found | {"share": v}
 
 
+def exact_input(s: Subject, name: str) -> Tensor:
+    """Of that projection, before it is quantized."""
+    return stages(s, Arithmetic())["hidden"] if name == "down" and s.activation else _rows(s, Arithmetic())[0]
+
+
+def _rows(s: Subject, how: Arithmetic) -> tuple[Tensor, Tensor]:
+    """Each pair's input and routing weight."""
+    v = how.given(s.x[s.pairs[: s.x.ndim - 1]])
+    weight = how.round(ROUTING_WEIGHT, how.given(s.topk_weights[s.pairs][:, None]))
+    return (how.round(Site("weighted", "input"), how.times(v, weight)) if s.weighted == "input" else v), weight
+
+
 def _project(s: Subject, name: str, v: Tensor, early: Tensor | None, how: Arithmetic) -> Tensor:
     """`v·Wᵀ + bias + (v·Aᵀ)·Bᵀ`, where `v` already has the factor `early`."""
     q, base, contract = s.projections[name], s.matmuls[name, "weight"], how.contract
     bias = None if q.bias is None else how.given(q.bias[s.local_ids[s.pairs]])
-    out = how.multiply(base, v, bias)
+    out = how.multiply(base, how.quantize(s, name, v, early) if base.quantization else v, bias)
     if contract and contract.declares("weight") and q.storage.is_quantized:
         out = out + how.weight_error(base, "weight", v)
+    elif contract and contract.declares("decoded") and q.storage.is_decoded_first:
+        out = out + how.weight_error(base, "decoded", v)
     if contract and contract.declares("merged_weight") and base.merged:
         out = out + how.weight_error(base.merged, "merged_weight", v)
     out = how.round(Site("product", name), out)

@@ -59,6 +59,10 @@ class Matmul:
     merged: "Matmul | None" = None  # of a weight with adapters
     _decoded: dict[int, Tensor] = field(default_factory=dict)
 
+    @property
+    def has_fp8_inputs(self) -> bool:
+        return self.quantization is not None and self.quantization.codes in ("fp8", "fnuz")
+
     def __call__(self, *jobs: tuple[Tensor, Product]) -> list[Tensor]:
         """Each of the inputs [P, copies, K] to [P, copies, N], in one pass over the matrices."""
         plan, (N, K) = self.batches(), self.shape
@@ -79,7 +83,7 @@ class Matmul:
 
 
 def matmuls_of(
-    projections: dict[str, Projection], inputs: dict[str, InputQuantization | None], expert: Tensor, slot: Tensor
+    projections: dict[str, Projection], fp8_activations: bool, expert: Tensor, slot: Tensor
 ) -> dict[tuple[str, str], Matmul]:
     """For pairs with those local experts and slots, [P]."""
     E = max((q.shape[0] for q in projections.values()), default=0)
@@ -95,6 +99,7 @@ def matmuls_of(
             yield Matmul(name, "a", (R, K), lambda: by_adapter(R * max(N, K)), a)
             yield Matmul(name, "b", (N, R), lambda: by_adapter(R * max(N, K)), b)
             merged = Matmul(name, "merged", (N, K), lambda: by_adapter(N * K), lambda g: weight(g % E) + b(g) @ a(g))
-        yield Matmul(name, "weight", (N, K), lambda: by_expert(N * K), weight, inputs[name], is_last, merged)
+        rule = q.input_quantization or (q.fp8_inputs if fp8_activations else None)
+        yield Matmul(name, "weight", (N, K), lambda: by_expert(N * K), weight, rule, is_last, merged)
 
     return {(name, each.factor): each for name, q in projections.items() for each in of_projection(name, q)}

@@ -19,7 +19,7 @@ def probe_steps(s: Subject) -> Tensor | None:
     if len(s.projections) < 3 or not s.activation or not s.activation.formula.holds_exact_probes:
         return None
     has_more = s.rank or s.shared or s.weighted == "input" or any(q.bias is not None for q in s.projections.values())
-    if has_more or not s.x.numel() or not _one_product(s.x):
+    if has_more or s.follows_quantization or not s.x.numel() or not _one_product(s.x):
         return None
     watch = _Watch()
     terms = expert_terms(s, watch)[:, :, 0]

@@ -43,8 +43,13 @@ class Ranks:
 
 @torch.inference_mode()
 def expect_sum(whole: Problem, parts: Sequence[Expectation]) -> Expectation:
-    """For the ranks' outputs added up in the dtype of `x`. The truth is the whole layer's, not the sum of theirs."""
+    """For the ranks' outputs added up in the dtype of `x`. The truth is the whole layer's, not the sum of theirs.
+
+    Only with quantized inputs is it that sum, since each rank then has scales of its own.
+    """
     contract, s = replace(parts[0].contract, shrink_parts=1), Subject.of(whole)
     terms = torch.stack([torch.stack([part.truth, part.sigma.square()], 1) for part in parts], 1)
-    sigma = Variance(contract).add_up(OUTPUT, terms)[:, 1].sqrt()
-    return Expectation(whole, contract, outputs(s, Arithmetic())[:, 0], sigma, tuple(parts), prepared=s)
+    total, variance = Variance(contract).add_up(OUTPUT, terms).unbind(1)
+    if s.follows_quantization:
+        return Expectation(s, contract, total, variance.sqrt(), tuple(parts))
+    return Expectation(whole, contract, outputs(s, Arithmetic())[:, 0], variance.sqrt(), tuple(parts), prepared=s)

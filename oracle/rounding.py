@@ -47,6 +47,14 @@ class Contract:
         smallest = info.tiny * (info.eps / 2 if to == torch.float16 else 1)
         return (squared * (info.eps**2 / 12)).clamp_(min=smallest**2 / 3)
 
+    @property
+    def scaling_doubt(self) -> float:
+        """The relative σ of a quantized input's scale, and of the quotient by it.
+
+        In float32, x/s, x·(1/s) and x·(448/amax) differ in their last two bits, which decides every exact tie.
+        """
+        return max(4 * U32, torch.finfo(self.format_at("input_scaling")).eps / 2)
+
     def drift(self, terms: int, has_fp8_inputs: bool) -> float:
         """The relative bias that summing `terms` products may have, as a standard deviation.
 

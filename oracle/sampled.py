@@ -8,7 +8,9 @@ import torch
 from moecheck.core.chunks import SAMPLED_TOKENS, is_sampled
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
+from moecheck.oracle.batch_scales import problem_with_known_scales
 from moecheck.oracle.expectation import Expectation, expect
+from moecheck.oracle.rounding import Contract
 from moecheck.oracle.verdict import Verdict, wrong_form
 
 _RUN = 16  # neighbouring tokens taken at each edge
@@ -33,14 +35,16 @@ class SampledExpectation:
     """The other tokens are only required to be finite, which still shows a row that was never written."""
 
     def __init__(self, p: Problem, precision: Precision) -> None:
-        self._problem, self._precision, self._tokens = p, precision, sampled_tokens(p)
+        self._problem = problem_with_known_scales(p, Contract(precision, p.x.dtype))
+        self._precision, self._tokens = precision, sampled_tokens(p)
         self._sample = self._expect(self._tokens)
 
     def judge(self, output: Any, **options: bool) -> Verdict:
         if (fault := wrong_form(output, self._problem.x)) is not None:
             return fault
-        tokens, expectation = self._tokens, self._sample
-        if strays := torch.where(~output.sum(1, dtype=torch.float32).isfinite())[0][:_RUN].tolist():
+        tokens, expectation, padding = self._tokens, self._sample, self._problem.padding
+        is_stray = ~output.sum(1, dtype=torch.float32).isfinite()
+        if strays := torch.where(is_stray if padding is None else is_stray & ~padding)[0][:_RUN].tolist():
             tokens = sorted({*tokens, *strays})
             expectation = self._expect(tokens)
         verdict = expectation.judge(output[tokens], **options)

@@ -19,7 +19,7 @@ _LAST_PLACES = frozenset({"bias", "expand", "gate_up", "hidden", "down"})
 
 
 def judge_projection(p: ProjectProblem, output: Any, precision: Precision | None = None) -> Verdict:
-    subject = replace(_by_pair(p, p.slices), quantization_for=lambda q: q.fp8_inputs if p.fp8_activations else None)
+    subject = replace(_by_pair(p, p.slices), fp8_activations=p.fp8_activations)
     remote = reference.local_ids(p.topk_ids, p.expert_map) < 0
     return _judge(subject, reference.project_pairs(p), output, precision, remote)
 

@@ -1,7 +1,6 @@
 """What the oracle judges: the layer, or a stage that leaves some of its steps out."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from moecheck import reference
 from moecheck.core.activation import Activation
-from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.problem import Problem, Projection
 from moecheck.oracle.matmuls import Matmul, matmuls_of
 
@@ -32,7 +30,8 @@ class Subject:
     weighted: Literal["input", "output"] | None  # what the routing weights multiply
     projections: dict[str, Projection] = field(default_factory=dict)
     activation: Activation | None = None
-    quantization_for: Callable[[Projection], InputQuantization | None] = lambda _: None
+    fp8_activations: bool = False
+    padding: Tensor | None = None
     shared: "Subject | None" = None
     row: str = "token"  # the output's first axis. A stage with an output for each pair has k = 1
 
@@ -40,10 +39,11 @@ class Subject:
     def of(cls, p: "Problem | Subject") -> "Subject":
         if isinstance(p, Subject):
             return p
+        p = p.without_padding()
         shared = p.shared_layer()
         names = ("x", "topk_ids", "topk_weights", "token_slot", "slot_enabled", "expert_map", "hidden", "projections")
         return cls(
-            **{name: getattr(p, name) for name in (*names, "activation", "quantization_for")},
+            **{name: getattr(p, name) for name in (*names, "activation", "fp8_activations", "padding")},
             weighted="input" if p.weight_on_input else "output",
             shared=cls.of(shared) if shared else None,
         )
@@ -64,6 +64,20 @@ class Subject:
     @property
     def rank(self) -> int:
         return max((q.rank for q in self.projections.values()), default=0)
+
+    @property
+    def follows_quantization(self) -> bool:
+        return any(q.input_quantization for q in self.projections.values())
+
+    def projection_named(self, name: str, _: Projection) -> Projection:
+        """For `with_projections`."""
+        return self.projections[name]
+
+    def tokens_within(self, elements: dict[str, int], copies: int) -> int:
+        """The most tokens whose widest values, in that many copies, have so many elements on this kind of device."""
+        width = self.top_k * max(self.hidden, self.intermediate, self.rank, copies)
+        width += max(self.hidden, self.shared.intermediate) if self.shared else 0
+        return max(1, elements.get(self.x.device.type, elements["cpu"]) // (copies * max(1, width)))
 
     @functools.cached_property
     def slots(self) -> Tensor:
@@ -87,8 +101,7 @@ class Subject:
     @functools.cached_property
     def matmuls(self) -> dict[tuple[str, str], Matmul]:
         """By projection and factor."""
-        quantizations = {name: self.quantization_for(q) for name, q in self.projections.items()}
-        return matmuls_of(self.projections, quantizations, self.local_ids[self.pairs], self.slots[self.pairs[0]])
+        return matmuls_of(self.projections, self.fp8_activations, self.local_ids[self.pairs], self.slots[self.pairs[0]])
 
     def by_token(self, values: Tensor) -> Tensor:
         """[P, ...] to [T, k, ...], with zeros for pairs that are not local."""
@@ -98,4 +111,5 @@ class Subject:
 
     def select(self, tokens: Tensor | slice) -> "Subject":
         chosen = {name: getattr(self, name)[tokens] for name in ("x", "topk_ids", "topk_weights", "token_slot")}
-        return replace(self, **chosen, shared=self.shared and self.shared.select(tokens))
+        padding = None if self.padding is None else self.padding[tokens]
+        return replace(self, **chosen, padding=padding, shared=self.shared and self.shared.select(tokens))

@@ -16,13 +16,17 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.activation_steps import Step, run_steps
 from moecheck.core.chunks import WITNESSES
-from moecheck.oracle.formula import Arithmetic, Site
+from moecheck.core.input_quantization import InputQuantization
+from moecheck.oracle import codes
+from moecheck.oracle.formula import Arithmetic, Site, exact_input
 from moecheck.oracle.matmuls import Matmul, times_squares
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, U32, Contract
+from moecheck.oracle.subject import Subject
 
 _NOISE_TABLE = 2**21 - 9  # a prime, so that no row length repeats it in step
 # `Contract.variance` is for a value just above a power of two. Over an octave, the mean is 3/(8·ln 2) of that.
 _MEAN_OVER_AN_OCTAVE = 0.54
+_REACH = 5  # in σ of the copies: a sum of a few uniform errors goes no further
 
 
 class Grid(NamedTuple):
@@ -62,15 +66,66 @@ class Witnesses(Arithmetic):
         scaled = value * c
         return scaled.copy_(scaled.to(to)).div_(c)
 
+    def quantize(self, s: Subject, name: str, v: Tensor, early: Tensor | None) -> Tensor:
+        """Each copy quantizes its own values, and so flips codes as a kernel does.
+
+        A flip goes one way only, so the copies' mean is not the truth. The tests would take that for one error that is
+        common to all elements. So the copies are centred on the truth, and that mean comes back as noise.
+        """
+        rule = s.matmuls[name, "weight"].quantization
+        assert rule is not None
+        shifted = 1 - self._grid("inputs").phase / 16  # below one, so that the largest value stays within the format
+        if not s.projections[name].input_quantization:
+            scales = rule.scales(rule.amax(v)).clamp(min=1e-30) / shifted
+            return (v / scales).to(torch.float8_e4m3fn).to(self.dtype) * scales
+        v = v if early is None else v / early.masked_fill(early == 0, 1)
+        exact = exact_input(s, name)
+        coded, exact = super().quantize(s, name, exact, None).to(self.dtype), exact.to(self.dtype)
+        is_open, largest = codes.open_scales(rule, exact)
+        own = self._quantized(rule, v, exact, is_open, largest / shifted)
+        mean = own.mean(1, keepdim=True)
+        variance = (mean - coded).square_()
+        if not self._are_few:
+            rare, together = self._rare_flips(rule, exact, coded, _moments(v)[1].sqrt_())
+            own, variance = own.add_(together), variance.add_(rare)
+        own = own.add_(coded - mean).addcmul_(self._keyed_normal("flips", exact), variance.sqrt_())
+        own = own if early is None else own.mul_(early)
+        return own if rule.has_power_of_two_scales else self.round(Site("decoded", "inputs"), own)
+
+    def _quantized(self, rule: InputQuantization, v: Tensor, exact: Tensor, is_open: Tensor, other: Tensor) -> Tensor:
+        """With the `other` scales where the rule leaves them open. A kernel may break all exact ties the same way."""
+        doubt, common = self.contract.scaling_doubt, self._normal("scales", self.copies, 1)
+        amax = rule.amax(v) * (1 + doubt * (common + self._keyed_normal("amax", rule.amax(exact))) / 2**0.5)
+        scales = torch.where(is_open, other, rule.scales(amax) * (1 + codes.scale_doubt(rule) * common))
+        if not rule.has_power_of_two_scales:
+            v = v * (1 + doubt * (self._keyed_normal("quotient", exact) - common) / 2**0.5)
+        return rule.encode(v, scales).mul_(scales)
+
+    def _rare_flips(self, rule: InputQuantization, v: Tensor, coded: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        """For those that may be in none of the copies: the variance of single codes, and the noise of whole groups.
+
+        Under its next scale a group has other codes too, which may flip in turn. So it gets twice the share.
+        """
+        doubt, amax = self.contract.scaling_doubt, rule.amax(v)
+        scales, together = codes.scales_within(rule, v, _REACH * sigma, _REACH, doubt), v.new_zeros(())
+        if rule.scaling not in ("float", "static"):
+            for side, change in enumerate(rule.encode(v, scales) * scales - coded):
+                together = together + self._keyed_normal(f"scale {side}", amax) * change * (2 * codes.RARE_FLIP) ** 0.5
+            scales = rule.scales(amax)[None]
+        reach = _REACH * (sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs())
+        return codes.squared_swing(rule, v, coded, reach, scales) * codes.RARE_FLIP, together
+
+    def _keyed_normal(self, name: str, keys: Tensor) -> Tensor:
+        """[P, copies, n] from `keys` [P, 1, n]. Equal values flip together, and so get equal noise."""
+        first = (keys.float().view(torch.int32).long() * 67_867_967 + zlib.crc32(name.encode())) % _NOISE_TABLE
+        return _noise_table(self.dtype, self.device).unfold(0, self.copies, 1)[first[:, 0]].mT
+
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
-        contract, (N, K), operand = self.contract, matmul.shape, v
-        if rule := matmul.quantization:  # here c is below one, so that the largest value stays within the format
-            step = rule.scales(v).clamp(min=1e-30) / (1 - self._grid("inputs").phase / 16)
-            operand = (v / step).to(rule.dtype).to(self.dtype) * step
-        elif self._skips_float32 and contract.slices(K) == 1:
+        contract, (N, K) = self.contract, matmul.shape
+        if self._skips_float32 and contract.slices(K) == 1 and not matmul.has_fp8_inputs:
             return matmul((v, torch.bmm))[0]
         name, v2 = f"{matmul.projection}.{matmul.factor}.{part}", v.square().mean(1, keepdim=True)
-        total, squares = matmul((operand, torch.bmm), (v2, times_squares))
+        total, squares = matmul((v, torch.bmm), (v2, times_squares))
         noise, columns = self._normal(name, len(total), self.copies, N), squares.new_full((), N)
         if not self._are_few:
             terms = v2.count_nonzero(2)[:, :, None] if matmul.factor == "b" else K  # ranks past a slot's are zero
@@ -82,7 +137,7 @@ class Witnesses(Arithmetic):
             variance.add_(
                 contract.split_variance(total[:, :1], squares, columns), alpha=_MEAN_OVER_AN_OCTAVE * roundings
             )
-        drift = contract.drift(K, bool(rule)) * self._normal(f"{name}.drift", self.copies, 1)
+        drift = contract.drift(K, matmul.has_fp8_inputs) * self._normal(f"{name}.drift", self.copies, 1)
         return (total * (1 + drift)).addcmul_(noise, variance.sqrt_())
 
     def _repeated(self, total: Tensor, squares: Tensor, terms: Tensor | int, start: Tensor | None, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 from moecheck.reference.aligning import align
 from moecheck.reference.experts import activate, combine, layer, local_ids, project, token_slots
 from moecheck.reference.mxfp4 import dequantize
+from moecheck.reference.quantizing import quantized
 from moecheck.reference.routing import route
 from moecheck.reference.stages import adapter_terms, combine_local, project_pairs
 from moecheck.reference.weights import weight
@@ -18,6 +19,7 @@ __all__ = [
     "local_ids",
     "project",
     "project_pairs",
+    "quantized",
     "route",
     "token_slots",
     "weight",

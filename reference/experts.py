@@ -1,34 +1,45 @@
-"""out[t] = Σ w · down(activation(gate(x[t]), up(x[t]))), where each projection is v·Wᵀ + bias + (v·Aᵀ)·Bᵀ."""
+"""out[t] = Σ w · down(activation(gate(x[t]), up(x[t]))), where each projection is v·Wᵀ + bias + (v·Aᵀ)·Bᵀ.
+
+Where a projection quantizes its inputs, W gets the quantized v and the adapter the v that came in.
+"""
 
 import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.problem import Problem, Projection
+from moecheck.reference.quantizing import quantized
 from moecheck.reference.weights import weight
 
 
 def layer(p: Problem) -> Tensor:
     """The layer's output, [T, H] in float64. With an expert map, this rank's partial sum."""
+    p = p.without_padding()
     experts = local_ids(p.topk_ids, p.expert_map)
     slots = token_slots(p.token_slot, p.slot_enabled)
     weights = torch.where(experts >= 0, p.topk_weights, 0).double()
-    outputs = p.x.new_zeros(p.tokens, p.top_k, p.hidden, dtype=torch.float64)
-    for e in experts[experts >= 0].unique().tolist():
-        token, choice = torch.where(experts == e)
-        x, slot = p.x[token].double(), slots[token]
-        if p.weight_on_input:
-            x = x * weights[token, choice, None]
-        gate = None if p.gate is None else project(p.gate, e, x, slot)
-        outputs[token, choice] = project(p.down, e, activate(p.activation, gate, project(p.up, e, x, slot)), slot)
+    x = p.x.double()[:, None] * p.topk_weights[:, :, None] if p.weight_on_input else p.x.double()[:, None]
+    gate = None if p.gate is None else project_all(p.gate, experts, x, slots)
+    hidden = activate(p.activation, gate, project_all(p.up, experts, x, slots))
+    outputs = project_all(p.down, experts, hidden.masked_fill(experts[:, :, None] < 0, 0), slots)
     routed = combine(outputs, torch.ones_like(weights) if p.weight_on_input else weights)
     shared = p.shared_layer()
     return routed if shared is None else routed + layer(shared)
 
 
-def project(projection: Projection, e: int, v: Tensor, slot: Tensor) -> Tensor:
+def project_all(projection: Projection, experts: Tensor, v: Tensor, slots: Tensor) -> Tensor:
+    """`v` [T, k or 1, in] through the local `experts` [T, k]: [T, k, out], with zeros where there is none."""
+    coded = quantized(projection.input_quantization, v).expand(*experts.shape, -1)
+    v, out = v.expand_as(coded), v.new_zeros(*experts.shape, projection.shape[1])
+    for e in experts[experts >= 0].unique().tolist():
+        token, choice = torch.where(experts == e)
+        out[token, choice] = project(projection, e, v[token, choice], slots[token], coded[token, choice])
+    return out
+
+
+def project(projection: Projection, e: int, v: Tensor, slot: Tensor, coded: Tensor | None = None) -> Tensor:
     """Rows `v` [n, in] through local expert `e`, each with the adapter in its `slot` [n]."""
-    out = v @ weight(projection, e).T
+    out = (quantized(projection.input_quantization, v) if coded is None else coded) @ weight(projection, e).T
     if projection.bias is not None:
         out += projection.bias[e].double()
     if projection.lora_a is not None and projection.lora_b is not None:

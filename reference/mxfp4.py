@@ -17,15 +17,24 @@ def _element(code: int) -> float:
 @functools.cache
 def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
     """The two elements of each byte, and the value of each scale."""
-    elements = [[_element(byte & 15), _element(byte >> 4)] for byte in range(256)]
+    pairs = [[_element(byte & 15), _element(byte >> 4)] for byte in range(256)]
     scales = [2.0 ** (s - 127) for s in range(255)] + [math.nan]
-    return torch.tensor(elements, dtype=torch.float32, device=device), torch.tensor(
+    return torch.tensor(pairs, dtype=torch.float32, device=device), torch.tensor(
         scales, dtype=torch.float64, device=device
     )
 
 
+def elements(packed: Tensor) -> Tensor:
+    """uint8 [..., n/2], low nibble first, to float32 [..., n]."""
+    pairs = _tables(packed.device)[0].index_select(0, packed.flatten().int())
+    return pairs.reshape(*packed.shape[:-1], 2 * packed.shape[-1])
+
+
+def powers(scales: Tensor) -> Tensor:
+    """uint8 to float64."""
+    return _tables(scales.device)[1].take(scales.long())
+
+
 def dequantize(packed: Tensor, scales: Tensor) -> Tensor:
     """uint8 [..., n/2], low nibble first, and uint8 [..., n/32] to float64 [..., n]."""
-    elements, powers = _tables(packed.device)
-    blocks = elements.index_select(0, packed.flatten().int()).reshape(*scales.shape, 32)
-    return (blocks * powers.take(scales.long())[..., None]).flatten(-2)
+    return (elements(packed).reshape(*scales.shape, 32) * powers(scales)[..., None]).flatten(-2)

@@ -4,17 +4,14 @@ import torch
 from torch import Tensor
 
 from moecheck.core.stages import CombineProblem, LoraProblem, ProjectProblem
-from moecheck.reference.experts import combine, local_ids, project, token_slots
+from moecheck.reference.experts import combine, local_ids, project_all, token_slots
 
 
 def project_pairs(p: ProjectProblem) -> Tensor:
     """[T, k, Σ out] in float64, with zeros for remote pairs."""
     experts, v = local_ids(p.topk_ids, p.expert_map), _by_pair(p)
-    out = v.new_zeros(*experts.shape, sum(q.shape[1] for q in p.slices))
-    for e in experts[experts >= 0].unique().tolist():
-        mine = experts == e
-        out[mine] = torch.cat([project(q, e, v[mine], torch.full_like(experts[mine], -1)) for q in p.slices], 1)
-    return _weighted(p, out)
+    no_slots = torch.full_like(experts[:, 0], -1)
+    return _weighted(p, torch.cat([project_all(q, experts, v, no_slots) for q in p.slices], 2))
 
 
 def adapter_terms(p: LoraProblem) -> Tensor:

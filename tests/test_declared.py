@@ -10,6 +10,7 @@ from moecheck import Case, RouteProblem, Supports, reference
 from moecheck.core.case import VALUES
 from moecheck.core.formats import WEIGHT_FORMATS
 from moecheck.core.formulas import ALL_ACTIVATIONS
+from moecheck.core.input_quantization import RULES
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
 from moecheck.fuzz.search.space import Space
@@ -39,7 +40,8 @@ def first_failure(target, keep, device):
 
 def test_each_feature_stands_alone_and_meets_every_companion():
     cases = declared_cases(Supports.everything(), Pins())
-    assert len(cases) < 100 + len(ALL_ACTIVATIONS) * len(WEIGHT_FORMATS)
+    assert len(cases) < 300
+    assert {case.input_quantization for case in cases if case.ranks and case.values == "unit"} == {"none", *RULES}
     for name, has in FLAGS.items():
         with_it = list(filter(has, cases))
         assert any(sum(other(case) for other in FLAGS.values()) == 1 for case in with_it), name
@@ -49,8 +51,12 @@ def test_each_feature_stands_alone_and_meets_every_companion():
         assert {case.values for case in with_it} == set(VALUES) - {"exact"}, name
         assert any(case.tokens == 1 for case in with_it), name
         assert any(case.calls and case.relations for case in ordinary), name
-    kinds = {(case.activation, case.weight_format) for case in cases}
-    assert kinds == set(itertools.product(ALL_ACTIVATIONS, WEIGHT_FORMATS))
+
+
+def test_each_activation_meets_each_format_unless_the_lists_are_long():
+    few = tuple(WEIGHT_FORMATS)[:4]
+    cases = declared_cases(Supports(weight_formats=few, activations=ALL_ACTIVATIONS), Pins())
+    assert {(case.activation, case.weight_format) for case in cases} == set(itertools.product(ALL_ACTIVATIONS, few))
 
 
 @pytest.mark.parametrize(

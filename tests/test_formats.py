@@ -34,7 +34,7 @@ def test_it_decodes_as_the_reference_does_to_about_unit_gain(name):
 @every_format
 def test_it_knows_its_name_and_size(name):
     p = build(case(name, bias=False, ranks=()))
-    stored = sum(tensor.nbytes for key, tensor in p.named_tensors().items() if key.endswith((".weight", ".scales")))
+    stored = sum(tensor.nbytes for key, tensor in p.named_tensors().items() if key.endswith((".weight", "scales")))
     assert p.down.storage.name == name
     assert case(name).weight_bytes == pytest.approx(stored, rel=0.02)
 
@@ -68,12 +68,12 @@ def test_int8_is_code_times_the_scale_of_its_group():
 
 @pytest.mark.parametrize("values", ["unit", "exact"])
 def test_the_layer_takes_int8(values, device):
-    p = build(Case(40, 80, 48, 3, 2, weight_format="int8", values=values), device)
+    p = build(Case(40, 80, 48, 3, 2, weight_format="int8", group_size=-1, values=values), device)
     assert judge(p, optimized.layer(p)).status == "pass"
 
 
 def test_from_vllm_takes_the_name_of_a_format():
-    p = build(case("int8", ranks=(), bias=False))
+    p = build(case("int8", ranks=(), bias=False, group_size=-1))
     w13 = joined_projection(p, interleaved=False)
     scales = {"w13_scale": w13.scales[:, :, 0], "w2_scale": p.down.scales[:, :, 0]}
     theirs = from_vllm(p.x, w13.weight, p.down.weight, p.topk_weights, p.topk_ids, **scales, weight_format="int8")
@@ -99,14 +99,13 @@ def test_inputs_may_be_quantized_by_another_rule_than_the_weights():
     p = build(Case(8, 256, 64, 2, 1, weight_format="fp8-channel", fp8_activations=True))
     output, plain = Fused(p)(p), replace(p, fp8_activations=False)
     assert judge(plain, output).status == "fail"
-    assert judge(replace(plain, input_quantization=InputQuantization()), output).status == "pass"
-    assert InputQuantization(2).scales(torch.tensor([448.0, 1, 896, 4, -224])).tolist() == [1, 1, 2, 2, 0.5]
+    assert judge(plain.with_input_quantization(InputQuantization(), InputQuantization()), output).status == "pass"
 
 
-def test_a_kernel_that_decodes_int8_to_16_bits_must_declare_that_rounding():
-    p = build(Case(31, 64, 1, 3, 3, weight_format="int8", ranks=(63,), seed=5492, negative_ids=True))
-    assert judge(p, LINEAR(p)).status == "fail"
-    assert judge(p, LINEAR(p), Precision({*USUAL_PLACES, "weight"})).status == "pass"
+def test_a_kernel_may_decode_int8_to_16_bits_unless_it_says_otherwise():
+    p = build(Case(31, 64, 1, 3, 3, weight_format="int8", group_size=-1, ranks=(63,), seed=5492, negative_ids=True))
+    assert judge(p, LINEAR(p)).status == "pass"
+    assert judge(p, LINEAR(p), Precision(set(USUAL_PLACES) - {"decoded"})).status == "fail"
 
 
 def test_cases_and_the_command_line_need_no_torch():

@@ -23,9 +23,10 @@ def eager_project(p):
     """Rounds the product, the sum with the bias, the routing weight and the weighted result."""
     experts = reference.local_ids(p.topk_ids, p.expert_map)
     v = p.v if p.v.ndim == 3 else p.v[:, None].expand(-1, experts.shape[1], -1)
-    out = v.new_empty(*experts.shape, sum(q.shape[1] for q in p.slices))
+    out, rule = v.new_empty(*experts.shape, sum(q.shape[1] for q in p.slices)), p.slices[0].input_quantization
+    operand = rule(v.float()) if rule else v.float()
     for e in experts[experts >= 0].unique().tolist():
-        products = [(v[experts == e].float() @ q.dense(e).T).to(v.dtype) for q in p.slices]
+        products = [(operand[experts == e] @ q.dense(e).T).to(v.dtype) for q in p.slices]
         out[experts == e] = torch.cat(
             [y if q.bias is None else y + q.bias[e] for y, q in zip(products, p.slices, strict=True)], 1
         )
@@ -70,7 +71,9 @@ def target(stage, function=None, **more):
 def test_our_kernels_pass_alone(stage, device, budget):
     ours = load_target(f"optimized-{stage}")
     standard = plan(Pins(), device.type, supports=ours.supports).cases
-    results = [run_case(case, ours, device, budget) for case in standard[:: 1 if device.type == "cuda" else 5]]
+    if device.type == "cpu":  # whether the interpreter gets through a thin case depends on the machine
+        standard = [case for case in standard if case.tokens < 2**14][::5]
+    results = [run_case(case, ours, device, budget) for case in standard]
     assert [f"{each.case}: {each.reason}" for each in results if each.status != "pass"] == []
 
 

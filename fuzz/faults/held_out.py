@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from moecheck.core.dtypes import FP8
+from moecheck.core.formats.base import nibbles
 from moecheck.core.formats.fp8 import FP8_MAX
-from moecheck.core.formats.mxfp4 import mxfp4_codes
 from moecheck.core.problem import Problem, Projection
 from moecheck.fuzz.faults.catalog import planted
 from moecheck.fuzz.faults.model import Batch, Model
@@ -76,7 +76,7 @@ class Mxfp4HalfFlushed(Model):
 
     def decode(self, q: Projection) -> Tensor:
         dense = super().decode(q)
-        return dense * (mxfp4_codes(q.weight) & 7 != 1) if q.format == "mxfp4" else dense
+        return dense * (nibbles(q.weight) & 7 != 1) if q.format == "mxfp4" else dense
 
 
 @planted("arithmetic", "", "wrong expert")

@@ -12,6 +12,7 @@ from moecheck.core.case import INDEX_LAYOUTS, Case
 from moecheck.core.dtypes import FP8
 from moecheck.core.formats import WEIGHT_FORMATS
 from moecheck.core.formats.fp8 import FP8_BLOCK, FP8_MAX
+from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.target import Supports
 
@@ -70,7 +71,8 @@ class Model:
         return {"gate": gate, "up": up, "hidden": hidden, "down": self.project("down", hidden, batch)}
 
     def decode(self, q: Projection) -> Tensor:
-        return q.dense(slice(None))
+        dense = q.dense(slice(None))
+        return self.round("decoded", dense) if q.storage.is_decoded_first else dense
 
     def align(self, p: Problem) -> Batch:
         token = torch.arange(p.tokens, device=p.x.device).repeat_interleave(p.top_k)
@@ -90,10 +92,29 @@ class Model:
 
     def base(self, name: str, v: Tensor, batch: Batch) -> Tensor:
         q = self.p.projections[name]
-        product = self.matmul(self.quantize(v, q) if self.p.fp8_activations else v, self.weights[name][batch.expert])
+        product = self.matmul(self.operand(name, v, batch), self.weights[name][batch.expert])
         return (
             self.round("product", product) if q.bias is None else self.round("bias", product + self.bias(name, batch))
         )
+
+    def operand(self, name: str, v: Tensor, batch: Batch) -> Tensor:
+        q = self.p.projections[name]
+        if (rule := self.rule(name)) is None:
+            return self.quantize(v, q) if self.p.fp8_activations else v
+        scales = self.input_scales(rule, self.counted(name, v, batch))
+        return self.round("decoded", rule.encode(v, scales) * scales)
+
+    def rule(self, name: str) -> InputQuantization | None:
+        return self.p.projections[name].input_quantization
+
+    def counted(self, name: str, v: Tensor, batch: Batch) -> Tensor:
+        """`v`, with zeros in the rows that have no say in a scale."""
+        if name == "down":
+            v = v.masked_fill(batch.expert[:, None] < 0, 0)
+        return v if self.p.padding is None else v.masked_fill(self.p.padding[batch.token, None], 0)
+
+    def input_scales(self, rule: InputQuantization, v: Tensor) -> Tensor:
+        return rule.scales(rule.amax(v))
 
     def quantize(self, v: Tensor, q: Projection) -> Tensor:
         groups = v.split(FP8_BLOCK if q.scales is not None and q.scales.shape[2] > 1 else v.shape[1], 1)
@@ -133,7 +154,16 @@ class Model:
             return step(gate * step(self.sigmoid(gate))) * up
         if f.curve == "swiglu_oai":
             gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
-            return step(gate * step(self.sigmoid(step(f.alpha * gate)))) * step(up + 1)
+            return step(gate * step(self.sigmoid(step(f.alpha * gate)))) * step(up + f.beta)
+        if f.curve == "swiglu_clamped":
+            gate = gate.clamp(max=f.limit)
+            return step(gate * step(self.sigmoid(gate))) * up.clamp(-f.limit, f.limit)
+        if f.curve == "swiglu_step":
+            return step(gate * step(self.sigmoid(gate))).clamp(max=f.limit) * up.clamp(-f.limit, f.limit)
+        if f.curve == "situ":
+            gate_cap, up_cap = f.gate_cap, f.up_cap
+            up = step(up_cap * step(step(up / up_cap).tanh())) if up_cap else up
+            return step(step(gate_cap * step(step(gate / gate_cap).tanh())) * step(self.sigmoid(gate))) * up
         return f.gating(gate, up)  # any other in one step
 
     def sigmoid(self, argument: Tensor) -> Tensor:

@@ -39,6 +39,10 @@ def features(case: Case) -> dict[str, str]:
             "every slot and base" if case.assignment == "mixed" and case.slots < T else case.assignment
         )
         found["load"] = "few pairs a group" if 8 * T * k <= E * case.slots else "many pairs a group"
+    if case.storage.has_groups:
+        found["group_size"] = str(case.group_size)
+    if case.activation_parameters:
+        found["activation_parameters"] = "others"
     if case.stage != "layer":
         found |= {
             "block_size": _band(case.block_size, 1, 16, 17, 65),

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moecheck.core.case import FIELDS, LISTED, RARELY, VALUES, Case, unused_fields
+from moecheck.core.case import DEFAULTS, FIELDS, LISTED, RARELY, VALUES, Case, unused_fields
 from moecheck.core.case_parts import MAX_WORLD, Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.errors import InputError
+from moecheck.core.formulas import FORMULAS
 from moecheck.core.resizing import Resizer
 from moecheck.fuzz.search.thresholds import dispatch_tokens
 from moecheck.harness.memory_estimate import peak_bytes
@@ -41,6 +42,7 @@ _SLOTS = (0, 0, 1, 1, 2, 2, 3, 4, 6, 8, 31, 32)
 _RANKS = (8, 1, 2, 3, 4, 15, 16, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256)
 _ODDS_OF_OWN = 6  # a target's own activation is drawn twice as often as a built-in one
 _SEEDS = range(2**16)
+_NOT_IN_PROBES = ("activation", "bias", "ranks", "zero_points", "input_quantization", "weight_on_input", "calls")
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Space(Resizer):
             if isinstance(taken, tuple):
                 own = [each for each in taken if each not in declared.draws] * _ODDS_OF_OWN
                 found[name] = [each for each in declared.draws if each in taken] + own
+                if declared.is_rare and declared.draws[0] in taken:
+                    found[name] = [declared.draws[0]] * (2 * len(found[name]) - 3) + [*found[name]]
             else:
                 found[name] = declared.draws if taken else declared.draws[:1]
         return found
@@ -165,6 +169,9 @@ class _Draft:
             self._try(tokens=self._pick("tokens", self._pins.tokens))
         for name in _kinds(self.case.stage):
             self._choose(name, self._space.options[name])
+        formula = FORMULAS.get(self.case.activation)
+        if formula and formula.settings and self._supports.activation_parameters:
+            self._choose("activation_parameters", ((), *formula.settings))
 
     def _choose_thin_sizes(self) -> None:
         """Just past the tokens at which an engine starts another chunk, and so narrow that they cost little."""
@@ -239,7 +246,7 @@ class _Draft:
         case, light = self.case, self._scale in ("model", "huge", "thin")
         if self._scale != "huge":
             self._choose("routing", FIELDS["routing"].draws)
-        self._choose("values", [each for each in FIELDS["values"].draws if not light or each in VALUES[:3]])
+        self._choose_values([each for each in FIELDS["values"].draws if not light or each in VALUES[:3]])
         if self._supports.shared_expert and self._pick("shared", RARELY):
             self._choose_size("shared_intermediate", (case.intermediate, 2 * case.intermediate, 32, 48))
         if case.calls:
@@ -250,6 +257,12 @@ class _Draft:
         if self._pick("past a limit", (False,) * 31 + (True,)):
             self._go_past_a_limit()
         self._try(seed=self._pick("seed", _SEEDS))
+
+    def _choose_values(self, options: Sequence[str]) -> None:
+        """Few cases are plain enough for an exact probe, so the case gives up its other features for one."""
+        if "values" not in self._pins.fields and not self._try(values=(values := self._pick("values", options))):
+            if values == "exact" and not self.case.split:
+                self._try(values=values, **{name: DEFAULTS[name] for name in _NOT_IN_PROBES})
 
     def _choose_experts(self) -> None:
         limit = self._supports.max_experts

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +23,14 @@ _OWN: dict[str, Formula] = {}
 
 @dataclass(frozen=True)
 class Activation:
-    """A callable `(gate, up) -> hidden`. `alpha` and `limit` are those of gpt-oss's `swiglu_oai`."""
+    """A callable `(gate, up) -> hidden`. A formula reads some of the parameters, whose defaults are its model's."""
 
     name: str = "silu"
     alpha: float = 1.702
     limit: float = 7.0
+    beta: float = 1.0
+    gate_cap: float = 4.0
+    up_cap: float = 25.0
     own: Formula | None = field(default=None, repr=False, hash=False, kw_only=True)  # `Activation.of` sets it
 
     def __post_init__(self) -> None:
@@ -42,6 +45,17 @@ class Activation:
                 if each.name not in self.formula.parameters:
                     advice = "Give another formula as Activation.of(function)"
                     warnings.warn(f"{self.name} has no {each.name}, so that is ignored. {advice}", stacklevel=3)
+
+    @classmethod
+    def with_parameters(cls, name: str, values: Sequence[float]) -> Activation:
+        """From `Case.activation_parameters`: all of the formula's in its order, or none."""
+        names = cls(name).formula.parameters
+        if values and len(values) != len(names):
+            raise InputError(f"activation_parameters of {name} must be [{', '.join(names)}]; got {list(values)}")
+        given: dict[str, Any] = dict(zip(names, values, strict=False))
+        if min(given.get("limit", 1), given.get("gate_cap", 1)) <= 0 or given.get("up_cap", 0) < 0:
+            raise InputError(f"the limit or cap of {name} must be above zero; got {given}")
+        return cls(name, **given)
 
     @classmethod
     def of(cls, function: Callable[..., Any], gated: bool = True, name: str | None = None) -> Activation:
@@ -75,6 +89,12 @@ class Activation:
     @property
     def parameters(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in self.formula.parameters}
+
+    @property
+    def case_parameters(self) -> tuple[float, ...]:
+        """As `Case.activation_parameters` has them: none if all are at their defaults."""
+        is_default = all(value == getattr(Activation, name) for name, value in self.parameters.items())
+        return () if is_default else tuple(map(float, self.parameters.values()))
 
     def __call__(self, gate: Tensor | None, up: Tensor) -> Tensor:
         """An ungated expert has no gate, and its curve is applied to `up`."""

@@ -3,17 +3,19 @@
 import functools
 import hashlib
 import json
+import math
 import re
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
-from moecheck.core.activation import OWN_NAME, is_gated
+from moecheck.core.activation import OWN_NAME, Activation, is_gated
 from moecheck.core.case_parts import AdapterFile, Source, Split
 from moecheck.core.errors import InputError
 from moecheck.core.fields import OWN_STAGE, Declaration, between, declare, require_int
 from moecheck.core.formats import WEIGHT_FORMATS, find_format
-from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.formats.base import USUAL_GROUP, WHOLE_ROW, WeightFormat
 from moecheck.core.formulas import ALL_ACTIVATIONS, FORMULAS
+from moecheck.core.input_quantization import RULES, UNQUANTIZED
 from moecheck.core.parsing import known_fields, parse_json
 
 FORMAT_VERSION = 1
@@ -33,6 +35,7 @@ ROUTERS = ("softmax", "softmax-raw", "sigmoid", "sigmoid-grouped")
 PROJECTIONS = ("gate_up", "down")
 # exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
 LOGIT_SHIFTS = (100, -110)
+GROUP_SIZES = (USUAL_GROUP, 64, 128, WHOLE_ROW)
 RARELY = (False, False, False, False, True)
 
 _STAGE_NAME = re.compile(r"[a-z][\w-]{0,39}")
@@ -162,6 +165,33 @@ class Case:
     logit_shift: int = declare(
         0, values=between(-1000, 1000), read_by={"route"}, role="call", draws=(0, 0, 0, *LOGIT_SHIFTS)
     )
+    group_size: int = declare(
+        USUAL_GROUP,
+        values=between(WHOLE_ROW, 2**17),
+        read_by=_WHOLE | {"project"},
+        role="layer",
+        supports="group_sizes",
+        draws=GROUP_SIZES,
+        words="a group size",
+        option="Of INT4 and INT8 weights; -1 for a whole row.",
+    )
+    zero_points: bool = _opt_in(
+        "zero_points", "with zero points", read_by=_WHOLE | {"project"}, role="layer", draws=(False, True)
+    )
+    activation_parameters: tuple[float, ...] = declare((), read_by=_WHOLE | {"activate"}, role="layer")
+    input_quantization: str = declare(
+        UNQUANTIZED,
+        values=(UNQUANTIZED, *RULES),
+        read_by=_WHOLE | {"project"},
+        role="call",
+        supports="input_quantizations",
+        draws=(UNQUANTIZED, *RULES),
+        is_rare=True,
+        words="with inputs quantized as {}",
+        option=", ".join((UNQUANTIZED, *RULES)),
+    )
+    repeated_ids: bool = _opt_in("repeated_ids", "with an expert twice in a token", read_by=_ROUTED)
+    padded_tokens: bool = _opt_in("padded_tokens", "with padding tokens of NaN")
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -177,6 +207,8 @@ class Case:
         if self.local_experts is not None:
             self._freeze_list("local_experts", 0, self.experts - 1, distinct=True)
         self._freeze_list("calls", 0, MAX_TOKENS, distinct=False)
+        self._check_parameters()
+        self._check_groups()
         self._check_sizes_agree()
         self._check_kinds_agree()
         self._check_adapters()
@@ -194,6 +226,19 @@ class Case:
             raise InputError(f"{name} lists a value twice")
         object.__setattr__(self, name, tuple(values))
 
+    def _check_parameters(self) -> None:
+        values = self.activation_parameters
+        if not isinstance(values, list | tuple) or not all(type(v) in (int, float) and abs(v) < 1e30 for v in values):
+            raise InputError(f"activation_parameters must be a list of finite numbers; got {values!r:.60}")
+        checked = Activation.with_parameters(self.activation, values).case_parameters if values else ()
+        object.__setattr__(self, "activation_parameters", checked)
+
+    def _check_groups(self) -> None:
+        if self.group_size != WHOLE_ROW and (not self.group_size or self.group_size % 2):
+            raise InputError(f"group_size must be even and above zero, or -1 for a whole row; got {self.group_size}")
+        if (self.group_size != USUAL_GROUP or self.zero_points) and not WEIGHT_FORMATS[self.weight_format].has_groups:
+            raise InputError(f"group_size and zero_points are for int4 and int8; weight_format is {self.weight_format}")
+
     def _check_sizes_agree(self) -> None:
         if self.slots > MAX_SLOTS:
             raise InputError(f"ranks lists {self.slots} adapter slots; the limit is {MAX_SLOTS}")
@@ -201,12 +246,16 @@ class Case:
             raise InputError(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
         if len(self.calls) > MAX_CALLS:
             raise InputError(f"calls lists {len(self.calls)} calls; the limit is {MAX_CALLS}")
-        if self.hidden % (step := size_step(self.weight_format, 1)):
-            raise InputError(f"{self.weight_format} needs hidden ({self.hidden}) to be a multiple of {step}")
-        step, ranks = size_step(self.weight_format, self.tp), f" on {self.tp} tensor-parallel ranks" * (self.tp > 1)
+        what = self.weight_format + f" with {self.input_quantization} inputs" * (self.input_quantization in RULES)
+        if self.hidden % (step := self.size_step(1)):
+            raise InputError(f"{what} needs hidden ({self.hidden}) to be a multiple of {step}")
+        step, ranks = self.size_step(self.tp), f" on {self.tp} tensor-parallel ranks" * (self.tp > 1)
         for name in ("intermediate", "shared_intermediate"):
             if (size := getattr(self, name)) % step:
-                raise InputError(f"{self.weight_format}{ranks} needs {name} ({size}) to be a multiple of {step}")
+                raise InputError(f"{what}{ranks} needs {name} ({size}) to be a multiple of {step}")
+
+    def size_step(self, parts: int) -> int:
+        return size_step(self.weight_format, parts, self.group_size, self.input_quantization)
 
     def _check_adapters(self) -> None:
         if not isinstance(self.adapters, list | tuple) or not all(isinstance(a, AdapterFile) for a in self.adapters):
@@ -243,26 +292,34 @@ class Case:
             raise InputError("split.sharded_adapters needs adapters, and tp to divide hidden and the largest rank")
 
     def _check_kinds_agree(self) -> None:
-        if self.fp8_activations and self.weight_format not in FP8_FORMATS:
+        if self.fp8_activations and self.storage.family != "fp8":
             raise InputError(f"fp8_activations needs FP8 weights; weight_format is {self.weight_format}")
+        if self.input_quantization in RULES and (self.fp8_activations or self.values == "exact"):
+            raise InputError("input_quantization cannot go with fp8_activations, or with values 'exact'")
         if self.values in _PLAIN_ONLY_VALUES and self.weight_format != "plain":
             raise InputError(f"values {self.values!r} needs plain weights; weight_format is {self.weight_format}")
         if self.values in (*_PLAIN_ONLY_VALUES, "exact") and self.source is not None:
             raise InputError(f"values {self.values!r} sets the weights, so it cannot go with a source")
         if self.source is not None and self.shared_intermediate:
             raise InputError("shared_intermediate cannot go with a source: only routed experts are read")
-        if self.values == "exact" and (self.weight_on_input or self.shared_intermediate or self.calls):
-            raise InputError("values 'exact' allows no weight_on_input, shared_intermediate or calls")
+        if self.values == "exact" and (
+            self.weight_on_input or self.shared_intermediate or self.calls or self.padded_tokens
+        ):
+            raise InputError("values 'exact' allows no weight_on_input, shared_intermediate, calls or padding")
         if self.values == "exact":
             self._check_probe()
 
     def _check_probe(self) -> None:
-        if self.ranks or self.bias or self.top_k > MAX_EXACT_TOP_K:
-            raise InputError(f"values 'exact' allows no adapters, bias or top_k over {MAX_EXACT_TOP_K}")
+        if self.ranks or self.bias or self.zero_points or self.top_k > MAX_EXACT_TOP_K:
+            raise InputError(f"values 'exact' allows no adapters, bias, zero points or top_k over {MAX_EXACT_TOP_K}")
         for name, table in (("activation", FORMULAS), ("weight_format", WEIGHT_FORMATS)):
             suitable = [key for key, each in table.items() if each.holds_exact_probes]
             if getattr(self, name) not in suitable:
                 raise InputError(f"values 'exact' needs {name} to be one of {', '.join(suitable)}")
+
+    @property
+    def storage(self) -> WeightFormat:
+        return WEIGHT_FORMATS[self.weight_format].in_groups(self.group_size, self.zero_points)
 
     @property
     def slots(self) -> int:
@@ -295,7 +352,7 @@ class Case:
         """Of the base weights with their scales, before any tensor-parallel cut."""
         experts = self.experts if self.local_experts is None else len(self.local_experts)
         elements = (2 + self.gated) * self.hidden * (experts * self.intermediate + self.shared_intermediate)
-        return int(elements * WEIGHT_FORMATS[self.weight_format].bytes_per_weight(self.item_bytes))
+        return int(elements * self.storage.bytes_per_weight(self.item_bytes))
 
     @property
     def owned_experts(self) -> tuple[int, ...]:
@@ -312,7 +369,7 @@ class Case:
 
     def _values(self) -> dict[str, Any]:
         parts = {name: part and asdict(part) for name, part in (("source", self.source), ("split", self.split))}
-        return vars(self) | parts | {"adapters": tuple(map(asdict, self.adapters))}
+        return vars(self) | parts | {"adapters": tuple(each.to_dict() for each in self.adapters)}
 
     def to_dict(self, brief: bool = False) -> dict[str, Any]:
         """`brief` leaves out the fields that are at their default."""
@@ -346,17 +403,20 @@ class Case:
 
     def __str__(self) -> str:
         unused = unused_fields(self.stage)
+        groups = f" g={self.group_size}" * self.storage.has_groups
+        parameters = f"({', '.join(f'{each:g}' for each in self.activation_parameters)})"
         kinds = {
             "dtype": DTYPES[self.dtype],
-            "weight_format": self.weight_format + "+act" * self.fp8_activations,
-            "activation": self.activation,
+            "weight_format": self.weight_format + groups + "+act" * self.fp8_activations,
+            "input_quantization": f"in={self.input_quantization}" * (self.input_quantization in RULES),
+            "activation": self.activation + parameters * bool(self.activation_parameters),
             "router": self.router,
             "projection": self.projection,
             "block_size": f"block={self.block_size}",
         }
         letters = {name: FIELDS[name].words for name in ("tokens", "experts", "top_k", "hidden", "intermediate")}
         parts = [
-            " ".join(text for name, text in kinds.items() if name not in unused) + " bias" * self.bias,
+            " ".join(text for name, text in kinds.items() if text and name not in unused) + " bias" * self.bias,
             " ".join(f"{letter}={getattr(self, name)}" for name, letter in letters.items() if name not in unused),
         ]
         if self.stage != "layer":
@@ -406,6 +466,7 @@ def describe_stage(stage: str) -> str:
     return "the whole layer" if stage == "layer" else f"the {stage} stage"
 
 
-def size_step(weight_format: str, parts: int) -> int:
+def size_step(weight_format: str, parts: int, group_size: int = USUAL_GROUP, inputs: str = UNQUANTIZED) -> int:
     """What a size must be a multiple of, to be cut into that many parts."""
-    return find_format(weight_format).size_step(parts)
+    of_weights = find_format(weight_format).in_groups(group_size, False).size_step(parts)
+    return math.lcm(of_weights, RULES[inputs].size_step(parts) if inputs in RULES else 1)

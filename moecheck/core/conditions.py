@@ -8,6 +8,7 @@ from typing import Any
 from moecheck.core.case import FIELDS, FLAGS, Case
 from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
+from moecheck.core.formats.base import WHOLE_ROW
 
 Condition = dict[str, Any]
 
@@ -15,7 +16,7 @@ _SIZES = tuple(name for name, each in FIELDS.items() if each.is_size)
 _KINDS = tuple(name for name, each in FIELDS.items() if each.choices)
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "either_width", "elements")
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
-_FLAGS = (*FLAGS, "relations", *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits")
+_FLAGS = (*FLAGS, "relations", *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits", "other_parameters")
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
 
@@ -48,6 +49,8 @@ def fact(case: Case, name: str) -> Any:
         return bool(case.disabled)
     if name == "shifted_logits":
         return case.logit_shift != 0
+    if name == "other_parameters":
+        return bool(case.activation_parameters)
     if name == "local_intermediate":
         return case.intermediate // case.tp
     if name == "elements":  # of the largest tensor that passes between the stages
@@ -71,7 +74,8 @@ def _check_one(name: str, wanted: Any, where: str) -> None:
         only_known(wanted, _BOUNDS, where)
         values = list(wanted.values())
     if name in _NUMBERS:
-        valid, expected = all(type(v) is int and 0 <= v <= 2**40 for v in values), "whole numbers up to 2⁴⁰"
+        least = WHOLE_ROW if name == "group_size" else 0
+        valid, expected = all(type(v) is int and least <= v <= 2**40 for v in values), "whole numbers up to 2⁴⁰"
     elif name in _FLAGS:
         valid, expected = all(isinstance(v, bool) for v in values), "true or false"
     else:
@@ -79,7 +83,7 @@ def _check_one(name: str, wanted: Any, where: str) -> None:
     if not values or not valid:
         raise InputError(f"{where} takes {expected}; got {wanted!r:.60}")
     if isinstance(wanted, dict):
-        if wanted.get("min", 0) > wanted.get("max", 2**40) or 0 in (wanted.get(key) for key in _BOUNDS[2:]):
+        if wanted.get("min", WHOLE_ROW) > wanted.get("max", 2**40) or 0 in (wanted.get(key) for key in _BOUNDS[2:]):
             raise InputError(f"{where} can never be met: {wanted}")
 
 

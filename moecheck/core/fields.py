@@ -21,6 +21,7 @@ class Declaration:
     role: Literal["call", "data", "layer"] | None = None
     supports: str = ""  # the field of `Supports` that lists the values a target takes, or that turns it on
     draws: Sequence[Any] = ()  # a campaign's options, with the plainest first and the likelier repeated
+    is_rare: bool = False  # its first option is drawn twice as often as all the others that a target takes
     words: str = ""  # for a finding: "with biases", "in {}", or a size's letter
     option: str = ""  # the help of the command line's option that pins it
 

@@ -69,10 +69,15 @@ def fully_sharded_part(p: Problem, rank: int, size: int) -> Problem:
 
     That is its slice of the down product, and in its own columns the down adapter's term for the whole of I.
     """
-    weight, lora_b = p.down.weight.clone(), None if p.down.lora_b is None else p.down.lora_b.clone()
+    lora_b = None if p.down.lora_b is None else p.down.lora_b.clone()
     for other in set(range(size)) - {rank}:
-        weight.view(torch.uint8).chunk(size, 2)[other].zero_()
         if lora_b is not None:
             lora_b.chunk(size, 2)[other].zero_()
-    down = replace(p.down, weight=weight, lora_b=lora_b, bias=p.down.bias if rank == 0 else None)
+    weight = p.down.storage.zero_codes(p.down)
+    weight.chunk(size, 2)[rank].copy_(p.down.weight.chunk(size, 2)[rank])
+    rule = p.down.input_quantization
+    if rule and rule.group is None and rule.scaling not in ("tensor", "static"):
+        rule = replace(rule, group=p.intermediate // size)  # a rank's row is its slice
+    bias = p.down.bias if rank == 0 else None
+    down = replace(p.down, weight=weight, lora_b=lora_b, bias=bias, input_quantization=rule)
     return replace(p, down=down, shared=tensor_shard(p, rank, size).shared)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import MAX_SLOTS, Case
+from moecheck.core.case import FIELDS, MAX_SLOTS, Case
 from moecheck.core.case_parts import MAX_WORLD, Split
 from moecheck.core.errors import InputError
+
+_NEED_OTHER_FIELDS = ("group_size", "zero_points", "activation_parameters", "input_quantization")
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,15 @@ class Pins:
         if (self.ep or 1) * (self.tp or 1) > MAX_WORLD:
             raise InputError(f"--ep times --tp must be at most {MAX_WORLD}")
         # Each value is tried by itself on a roomy case, so that an impossible one is refused before any work.
-        roomy = Case(1, 32, 32, 2**16, 1, weight_format="fp8-tensor", ranks=(1 if self.rank is None else self.rank,))
+        roomy = Case(1, 128, 128, 2**16, 1, weight_format="fp8-tensor", ranks=(1 if self.rank is None else self.rank,))
         values: list[tuple[str, Any]] = [*self.fields.items(), *(("tokens", tokens) for tokens in self.tokens)]
         for name, value in values:
             if name not in vars(roomy):
                 raise InputError(f"{name!r} is no field of a case")
-            replace(roomy, **{name: value})
+            if name in _NEED_OTHER_FIELDS:
+                FIELDS[name].check(name, value)
+            else:
+                replace(roomy, **{name: value})
 
     @classmethod
     def of(cls, **values: Any) -> "Pins":

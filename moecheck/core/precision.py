@@ -10,6 +10,7 @@ from moecheck.core.errors import InputError
 # Where some sane kernel rounds, and so where a target that says nothing may.
 USUAL_PLACES = {
     "split_k": "a matmul's sums over slices of K, and the running sum of those",
+    "decoded": "an INT4, INT8, NVFP4 or NF4 weight times its scales, and a quantized input times its own",
     "product": "v·Wᵀ",
     "bias": "that, with the bias added",
     "shrink": "v·Aᵀ",
@@ -26,8 +27,9 @@ USUAL_PLACES = {
 }
 # These hide much more, so a target must ask for them.
 UNUSUAL_PLACES = {
-    "weight": "a quantized weight times its scale",
+    "weight": "a quantized weight of any format times its scale",
     "merged_weight": "W + B·A, which is then used in place of the adapter",
+    "input_scaling": "the scale of a quantized input, and the input divided by it",
 }
 
 

@@ -33,11 +33,20 @@ class Projection:
     # Above 1, the adapters are fully sharded: gate and up hold that share of A's ranks, and down of B's outputs.
     adapter_shards: int = 1
     weight_format: str | None = None  # plain, FP8 and MXFP4 weights need not give it
+    zeros: Tensor | None = None  # the zero points of INT4 or INT8, with the shape of `scales`
+    global_scales: Tensor | None = None  # [E_local], of NVFP4
+    input_quantization: InputQuantization | None = None  # of the v in v·Wᵀ. Gate's must equal up's
 
     def __post_init__(self) -> None:
         require_shape("weight", self.weight, ("E_local", "out", "in"))
         E, out, n = self.shape
         self.storage.check(self)
+        if self.zeros is not None and not self.storage.has_groups:
+            raise InputError(f"{self.format} weights take no zeros")
+        if self.global_scales is not None and not self.storage.has_global_scales:
+            raise InputError(f"{self.format} weights take no global_scales")
+        if not isinstance(self.input_quantization, InputQuantization | None):
+            raise InputError(f"input_quantization must be an InputQuantization; got {self.input_quantization!r:.60}")
         if self.bias is not None:
             require_shape("bias", self.bias, (E, out))
         if (self.lora_a is None) != (self.lora_b is None):
@@ -56,7 +65,7 @@ class Projection:
 
     @property
     def format(self) -> str:
-        """The name of its format, which for all three of FP8 is `fp8`."""
+        """The name of its format, but `fp8` or `fnuz` however such weights are scaled."""
         return self.storage.family
 
     @property
@@ -134,7 +143,7 @@ class Problem:
     token_slot: Tensor  # [T] int32, −1 for no adapter
     slot_enabled: Tensor  # [L] bool; tokens of a disabled slot get the base model
     expert_map: Tensor | None = None  # [E] int32: local index, or −1 where another rank owns the expert
-    fp8_activations: bool = False  # the base matmuls' inputs are quantized, each as `Projection.fp8_inputs` says
+    fp8_activations: bool = False  # the base matmuls' inputs are rounded to FP8, by any rule like `fp8_inputs`
     weight_on_input: bool = False  # an expert gets `w · x`, and its output is not weighted
     shared: SharedExpert | None = None  # its output is added to each token's
     tp_group: Group | None = None  # given with fully sharded adapters
@@ -142,7 +151,7 @@ class Problem:
     shared_a: bool = False  # gate's A equals up's
     shared_factors: bool = False  # every expert has the same A for gate, the same for up, and the same B for down
     adapter_files: tuple[AdapterFile, ...] = ()  # where each slot was read from, for a target with its own loader
-    input_quantization: InputQuantization | None = None  # another rule than that of `fp8_activations`, for any weights
+    padding: Tensor | None = None  # [T] bool: tokens that only fill the batch. Their rows may hold anything, in and out
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "activation", as_activation(self.activation, gated=self.gate is not None))
@@ -160,6 +169,12 @@ class Problem:
         require_shape("slot_enabled", self.slot_enabled, ("L",))
         if self.expert_map is not None:
             require_shape("expert_map", self.expert_map, ("E",))
+        if self.padding is not None:
+            require_shape("padding", self.padding, (self.tokens,))
+            if self.padding.dtype != torch.bool:
+                raise InputError(f"padding must be of torch.bool; got {self.padding.dtype}")
+        if self.gate is not None and self.gate.input_quantization != self.up.input_quantization:
+            raise InputError("gate and up take the same inputs, so they need the same input_quantization")
         if self.up.shape != (E, I, H) or self.down.shape != (E, H, I):
             raise InputError(
                 f"gate is {(E, I, H)}, so up must be the same and down {(E, H, I)}; "
@@ -168,6 +183,8 @@ class Problem:
         for name, projection in self.projections.items():
             if self.fp8_activations and projection.format != "fp8":
                 raise InputError(f"fp8_activations needs FP8 weights, but {name} is {projection.format}")
+            if self.fp8_activations and projection.input_quantization:
+                raise InputError(f"{name} has an input_quantization, which stands in place of fp8_activations")
             if projection.lora_a is not None:
                 require_shape(f"{name}.lora_a", projection.lora_a, (self.slots, E, "R", "in"))
 
@@ -175,9 +192,16 @@ class Problem:
     def projections(self) -> dict[str, Projection]:
         return _present(self.gate, self.up, self.down)
 
-    def quantization_for(self, q: Projection) -> InputQuantization | None:
-        """How the inputs of that projection's base matmul are quantized."""
-        return self.input_quantization or (q.fp8_inputs if self.fp8_activations else None)
+    @property
+    def token_fields(self) -> tuple[str, ...]:
+        """The names of the tensors that have a row for each token."""
+        return ("x", "topk_ids", "topk_weights", "token_slot", *(() if self.padding is None else ("padding",)))
+
+    @property
+    def has_batch_scales(self) -> bool:
+        """Whether a token's output depends on the other tokens, through a scale that they share."""
+        rules = (q.input_quantization for q in self.projections.values())
+        return any(rule and rule.scaling == "tensor" for rule in rules)
 
     @property
     def tokens(self) -> int:
@@ -224,6 +248,18 @@ class Problem:
         bare = self.with_projections(lambda _, q: q.without_adapters())
         return replace(bare, token_slot=torch.full_like(self.token_slot, -1), slot_enabled=self.slot_enabled[:0])
 
+    def with_input_quantization(self, of_x: InputQuantization | None, of_hidden: InputQuantization | None) -> "Problem":
+        return self.with_all_projections(
+            lambda name, q: replace(q, input_quantization=of_hidden if name == "down" else of_x)
+        )
+
+    def without_padding(self) -> "Problem":
+        """The problem in which padding tokens are zeros, and have no expert."""
+        if self.padding is None:
+            return self
+        rows = self.padding[:, None]
+        return replace(self, x=self.x.masked_fill(rows, 0), topk_ids=self.topk_ids.masked_fill(rows, -1))
+
     def shared_layer(self) -> "Problem | None":
         """The shared expert as a layer of its own, with one expert."""
         if self.shared is None:
@@ -248,8 +284,7 @@ class Problem:
 
     def select(self, tokens: Tensor | slice) -> "Problem":
         """The same layer on some of the tokens."""
-        names = ("x", "topk_ids", "topk_weights", "token_slot")
-        return replace(self, **{name: getattr(self, name)[tokens] for name in names})
+        return replace(self, **{name: getattr(self, name)[tokens] for name in self.token_fields})
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Problem":
         """The problem with `change` applied to every tensor."""

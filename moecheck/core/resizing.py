@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from moecheck.core.case import Case, size_step, unused_fields
+from moecheck.core.case import DEFAULTS, Case, size_step, unused_fields
 from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
+from moecheck.core.formats import find_format
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 
@@ -25,11 +26,13 @@ class Resizer:
     def aligned(self, case: Case, changes: dict[str, Any]) -> Case:
         """`case` with those changes, and its free sizes raised to the multiples that they then need."""
         now = vars(case) | changes
+        now |= {name: value for name, value in self._dependents(case, now).items() if name not in changes}
+        group, inputs = now["group_size"] or 1, now["input_quantization"]
         split = now["split"] or Split()
         tp, supports = max(now["tp_size"], split.tp), self.supports
-        inner = math.lcm(size_step(now["weight_format"], tp), tp * supports.intermediate_multiple)
+        inner = math.lcm(size_step(now["weight_format"], tp, group, inputs), tp * supports.intermediate_multiple)
         sharded = split.tp if split.sharded_adapters else 1
-        outer = math.lcm(size_step(now["weight_format"], 1), supports.hidden_multiple, sharded)
+        outer = math.lcm(size_step(now["weight_format"], 1, group, inputs), supports.hidden_multiple, sharded)
         for name, step in (("hidden", outer), ("intermediate", inner), ("shared_intermediate", inner)):
             if name not in self.pins.fields and name not in unused_fields(now["stage"]):
                 now[name] += -now[name] % step
@@ -37,14 +40,31 @@ class Resizer:
             now["ranks"] = tuple(rank + -rank % sharded * (rank == max(now["ranks"])) for rank in now["ranks"])
         return Case(**now)
 
+    def _dependents(self, case: Case, now: dict[str, Any]) -> dict[str, Any]:
+        """The settings of a weight format or an activation do not outlive it."""
+        found: dict[str, Any] = {}
+        if not find_format(now["weight_format"]).has_groups:
+            found |= {name: DEFAULTS[name] for name in ("group_size", "zero_points")}
+        elif not case.storage.has_groups and now["group_size"] not in self.supports.group_sizes:
+            found["group_size"] = self.supports.group_sizes[0]
+        if now["activation"] != case.activation:
+            found["activation_parameters"] = ()
+        return found
+
     def suited(self, case: Case, changes: dict[str, Any]) -> Case:
         """The same, and if the target excludes that, with one more change that gets round it. It may still refuse."""
         case = self.aligned(case, changes)
         if not self.supports.excludes or not self.supports.refusal(case):
             return case
-        for repair in _REPAIRS:
+        # Quantized weights and quantized inputs mostly go together.
+        partners = (
+            ("input_quantization", self.supports.input_quantizations),
+            ("weight_format", self.supports.weight_formats),
+        )
+        others = ({name: value} for name, values in partners if name not in changes for value in values)
+        for repair in (*_REPAIRS, *others):
             with contextlib.suppress(InputError):
-                mended = case if "ranks" in repair and case.ranks else replace(case, **repair)
+                mended = case if "ranks" in repair and case.ranks else self.aligned(case, repair)
                 if not self.supports.refusal(mended) and self.pins.hold_for(mended):
                     return mended
         return case

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moecheck.core.activation import as_activation
-from moecheck.core.case import DTYPES, FIELDS, FLAGS, LISTED, Case, describe_stage, unused_fields
+from moecheck.core.case import DTYPES, FIELDS, FLAGS, GROUP_SIZES, LISTED, Case, describe_stage, unused_fields
 from moecheck.core.case_parts import Split
 from moecheck.core.conditions import check_condition, holds
 from moecheck.core.errors import InputError
 
 DEFAULT_ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
 _ONE_RANK = Split()
+_REFUSALS = {"indices": "{} indices are not supported", "input_quantization": "input_quantization {} is not supported"}
 _LEAST = {"hidden_multiple": 1, "intermediate_multiple": 1, "max_experts": 1, "max_slots": 0, "max_rank": 1}
 
 
@@ -42,6 +43,12 @@ class Supports:
     # Combinations that it does not take, each under its reason: {"needs top-1": {"weight_on_input": True, ...}}.
     excludes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     stage: str = "layer"  # set from the target's own `stage`
+    group_sizes: tuple[int, ...] = GROUP_SIZES  # of int4 and int8 weights; −1 for a whole row
+    zero_points: bool = False
+    activation_parameters: bool = False  # others than the defaults, as `p.activation.parameters` has them
+    input_quantizations: tuple[str, ...] = ("none",)  # the rules that it follows, as `q.input_quantization` has them
+    repeated_ids: bool = False  # one expert more than once among a token's
+    padded_tokens: bool = False  # tokens that `p.padding` marks, whose rows of `x` are NaN
 
     def __post_init__(self) -> None:
         for declared in (FIELDS[name] for name in LISTED):
@@ -55,6 +62,11 @@ class Supports:
                 raise InputError(f"Supports.{declared.supports} must list some of {known}; got {given!r:.80}")
             in_order = dict.fromkeys((*(each for each in declared.choices if each in values), *values))
             object.__setattr__(self, declared.supports, tuple(in_order))
+        if not isinstance(self.group_sizes, list | tuple) or not self.group_sizes:
+            raise InputError(f"Supports.group_sizes must list some sizes; got {self.group_sizes!r:.60}")
+        for size in self.group_sizes:
+            FIELDS["group_size"].check("each of Supports.group_sizes", size)
+        object.__setattr__(self, "group_sizes", tuple(self.group_sizes))
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if not (value is None and name.startswith("max")) and (type(value) is not int or value < least):
@@ -70,7 +82,9 @@ class Supports:
     def everything(cls) -> "Supports":
         """No limits, and every opt-in but CUDA graphs."""
         lists: dict[str, Any] = {FIELDS[name].supports: tuple(FIELDS[name].choices) for name in LISTED}
-        flags: dict[str, Any] = dict.fromkeys((*FLAGS, "shared_expert", "sharded_adapters"), True)
+        flags: dict[str, Any] = dict.fromkeys(
+            (*FLAGS, "shared_expert", "sharded_adapters", "activation_parameters"), True
+        )
         return cls(**lists, **flags)
 
     def narrowed(self, limits: Mapping[str, Any]) -> "Supports":
@@ -87,9 +101,11 @@ class Supports:
         unused = unused_fields(case.stage)
         for name in LISTED:
             if name not in unused and (value := getattr(case, name)) not in getattr(self, FIELDS[name].supports):
-                return f"{value} indices are not supported" if name == "indices" else f"{value} is not supported"
+                return _REFUSALS.get(name, "{} is not supported").format(value)
+        if case.storage.has_groups and case.group_size not in self.group_sizes:
+            return f"a group size of {case.group_size} is not supported"
         split = case.split or _ONE_RANK
-        needs = {name: getattr(case, name) for name in FLAGS}
+        needs = {name: getattr(case, name) for name in (*FLAGS, "activation_parameters")}
         needs |= {"shared_expert": case.shared_intermediate, "sharded_adapters": split.sharded_adapters}
         needs |= {"expert_map": case.has_expert_map, "shared_a": case.shared_a and not case.adapters}
         for name, needed in needs.items():

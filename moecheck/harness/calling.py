@@ -81,7 +81,13 @@ def require_intact(guarded: Guarded) -> None:
 
 
 def kept(output: Any, guarded: Guarded) -> Any:
-    """A copy for the oracle, since a target may return a buffer that its next call overwrites."""
+    """A copy for the oracle, since a target may return a buffer that its next call overwrites.
+
+    The rows of padding tokens may hold anything, and something else each time. They become zeros.
+    """
+    padding = getattr(guarded.problem, "padding", None)
+    if padding is not None and isinstance(output, Tensor) and output.shape == guarded.problem.x.shape:
+        output = output.masked_fill(padding[:, None].to(output.device), 0)
 
     def fetch(tensor: Tensor) -> Tensor:
         if tensor.device.type != guarded.device.type or guarded.device.index not in (None, tensor.device.index):

@@ -32,7 +32,7 @@ def further_calls(p: Problem, first_output: Tensor) -> Iterator[Call]:
     if p.tokens > 1:
         tokens = torch.arange(p.tokens - 1, -1, -1, device=p.x.device)
         yield Call("with tokens and slots permuted", _slots_rotated(p.select(tokens)), restore=lambda out: out.flip(0))
-
+    if p.tokens > 1 and not p.has_batch_scales:
         row = p.tokens // 2
         mine = (torch.arange(p.tokens, device=p.x.device) == row)[:, None]
         poisoned = replace(p, x=p.x.masked_fill(mine, torch.nan))

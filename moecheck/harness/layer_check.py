@@ -96,7 +96,7 @@ class LayerCheck(OperationCheck):
 
 def _graph_of(layer: Layer, p: Problem) -> Callable[[Problem], Tensor]:
     """Capture a call. The result replays it on another problem's tokens, copied to where the graph reads them."""
-    names = ("x", "topk_ids", "topk_weights", "token_slot", "slot_enabled")
+    names = (*p.token_fields, "slot_enabled")
     static = replace(p, **{name: getattr(p, name).clone() for name in names})
     outputs = [layer(static)]
     graph = capture(lambda: outputs.append(layer(static)))

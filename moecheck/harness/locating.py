@@ -102,10 +102,7 @@ class _Search:
 
 
 def _without_inputs(q: Projection, start: int, stop: int) -> Projection:
-    """Bytes of zero are a weight of zero in every format."""
-    weight = q.weight.clone()
-    packed = q.shape[2] // weight.shape[2]  # inputs an element
-    weight[:, :, start // packed : stop // packed] = 0
+    weight = q.storage.without_inputs(q, start, stop)
     if q.lora_a is None:
         return replace(q, weight=weight)
     lora_a = q.lora_a.clone()

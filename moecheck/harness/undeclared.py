@@ -17,6 +17,7 @@ from moecheck.core.case import FIELDS, FLAGS, LISTED, MAX_RANK, MAX_SLOTS, Case,
 from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
 from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.formulas import FORMULAS
 from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
 
@@ -32,6 +33,12 @@ _FLAGS: dict[str, list[Changes]] = {
     "weight_on_input": [{"weight_on_input": True}, {"weight_on_input": True, "top_k": 1}],
     "shared_expert": [{"shared_intermediate": 32}],
     "fp8_activations": [{"fp8_activations": True, "weight_format": name} for name in FP8_FORMATS],
+    "zero_points": [{"zero_points": True, "weight_format": name} for name in ("int4", "int8")],
+    "activation_parameters": [
+        {"activation": name, "activation_parameters": each.settings[0]}
+        for name, each in FORMULAS.items()
+        if each.settings
+    ],
     "shared_a": [{"shared_a": True, "ranks": (rank,)} for rank in _RANKS],
     "shared_factors": [{"shared_factors": True, "ranks": (rank,)} for rank in _RANKS],
     "sharded_adapters": [{"split": Split(tp=2, sharded_adapters=True), "ranks": (rank,)} for rank in _RANKS],
@@ -63,6 +70,12 @@ class UndeclaredLimits:
         for name, field in _LISTS.items():
             if field not in unused and not self._accepts({field: getattr(case, field)}):
                 yield name, tuple(value for value in getattr(self._supports, name) if self._accepts({field: value}))
+        grouped = [{"weight_format": case.weight_format, "group_size": size} for size in self._supports.group_sizes]
+        if case.storage.has_groups and not self._accepts(
+            {"weight_format": case.weight_format, "group_size": case.group_size}
+        ):
+            if sizes := tuple(way["group_size"] for way in grouped if self._accepts(way)):
+                yield "group_sizes", sizes
         for name, ways in _FLAGS.items():
             if self._refuses(case, name, False) and not self._accepts(*ways):
                 yield name, False
@@ -117,7 +130,13 @@ class UndeclaredLimits:
         kinds = itertools.product(supports.dtypes, supports.weight_formats, supports.activations)
         for (dtype, weights, activation), width, experts in itertools.product(kinds, (32, _WIDEST_MULTIPLE), (8, 2)):
             changes: Changes = {"dtype": dtype, "weight_format": weights, "activation": activation}
-            changes |= {"hidden": width, "intermediate": width, "experts": experts, "top_k": experts // 4 or 1}
+            changes |= {
+                "input_quantization": supports.input_quantizations[0],
+                "hidden": width,
+                "intermediate": width,
+                "experts": experts,
+                "top_k": experts // 4 or 1,
+            }
             if (case := self._case(start.at_stage(supports.stage), changes)) and not self._is_refused(case):
                 return case
         return None

@@ -88,6 +88,8 @@ def exact_probe(case: Case, like: dict[str, Projection], tokens: Tokens) -> tupl
     }
     base = {}
     for name, q in like.items():
-        scales = None if q.scales is None else (1 + words(f"{name}.scales", experts, *q.scales.shape[1:]) % 2).float()
+        scales = q.scales
+        if scales is not None:
+            scales = (1 + words(f"{name}.scales", experts, *scales.shape[1:]) % 2).to(scales.dtype)
         base[name] = replace(q, weight=weights[name].float().to(q.weight.dtype), scales=scales)
     return base, (x, topk_ids, topk_weights)

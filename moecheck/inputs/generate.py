@@ -14,8 +14,8 @@ from moecheck.core.activation import Activation
 from moecheck.core.case import Case
 from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError
-from moecheck.core.formats import find_format
 from moecheck.core.formats.base import Request
+from moecheck.core.input_quantization import CODES, RULES, InputQuantization
 from moecheck.core.parallel import expert_map, tensor_shard
 from moecheck.core.problem import Problem, Projection, SharedExpert
 from moecheck.core.random_stream import Stream
@@ -24,6 +24,9 @@ from moecheck.inputs.families import exact_probe, reshaped, unit_exponent
 # Under a clamped activation, one gate row and one up row in 16 are louder, and so pass the limit.
 _LOUD_PERIOD = 16
 _LOUD_ROW = {"gate": 0, "up": 1}
+# Static scales are as if calibrated to these largest values of x and of the hidden, which a few values pass.
+_CALIBRATED = (2.9, 7.3)
+_CALIBRATION_GAINS = {"faint": 2.0**-7, "outliers": 4.0, "heavy_tails": 4.0, "cancelling": 8.0}
 
 Adapt = Callable[[str, Projection], Projection]  # gives a base projection its adapters, in place of generated ones
 
@@ -37,7 +40,7 @@ def generate(case: Case, device: torch.device | str = "cpu", adapt: Adapt | None
     tokens = inputs(case, device)
     if case.values == "exact":
         base, tokens = exact_probe(case, base, tokens)
-    return assemble(case, base, Activation(case.activation), tokens, adapt)
+    return assemble(case, base, Activation.with_parameters(case.activation, case.activation_parameters), tokens, adapt)
 
 
 def assemble(
@@ -52,7 +55,7 @@ def assemble(
     adapted = {name: adapt(name, q) if adapt else _with_adapters(case, name, q, x.device) for name, q in base.items()}
     enabled = [slot not in case.disabled for slot in range(case.slots)]
     whole = Problem(
-        *(x, _with_gaps(case, topk_ids), topk_weights, adapted.get("gate"), adapted["up"], adapted["down"], activation),
+        *(x, _irregular(case, topk_ids), topk_weights, adapted.get("gate"), adapted["up"], adapted["down"], activation),
         token_slot=_token_slots(case, x.device),
         slot_enabled=torch.tensor(enabled, dtype=torch.bool, device=x.device),
         expert_map=None if case.local_experts is None else expert_map(case.experts, case.local_experts, x.device),
@@ -63,6 +66,8 @@ def assemble(
         shared_factors=case.shared_factors,
         adapter_files=case.adapters,
     )
+    if case.input_quantization in RULES:
+        whole = whole.with_input_quantization(*calibrated(case.input_quantization, case.values))
     return _laid_out(tensor_shard(reshaped(whole, case.values), case.tp_rank, case.tp_size), case)
 
 
@@ -71,17 +76,30 @@ def later_call(case: Case, p: Problem, number: int) -> Problem:
     fresh = replace(case, tokens=case.calls[number], seed=(case.seed + (number + 1) * 2**48) % 2**63)
     x, topk_ids, topk_weights = inputs(fresh, p.x.device)
     slots = _token_slots(fresh, p.x.device).roll(number + 1)
-    changed = replace(p, x=x, topk_ids=_with_gaps(fresh, topk_ids), topk_weights=topk_weights, token_slot=slots)
-    return _laid_out(changed, case)
+    ids = _irregular(fresh, topk_ids)
+    return _laid_out(replace(p, x=x, topk_ids=ids, topk_weights=topk_weights, token_slot=slots, padding=None), case)
 
 
-def _with_gaps(case: Case, topk_ids: Tensor) -> Tensor:
-    """With `negative_ids`, a quarter of the pairs have no expert, as have the very first and all of token 2."""
-    if not case.negative_ids:
-        return topk_ids
-    gaps = Stream(case.seed, "gaps", topk_ids.device).words(*topk_ids.shape) % 4 == 0
-    gaps[:1, :1] = gaps[2:3] = True
-    return topk_ids.masked_fill(gaps, -1)
+def calibrated(name: str, values: str = "unit") -> tuple[InputQuantization, InputQuantization]:
+    """The rule of that name for x and for the hidden values, each with the scale that it needs."""
+    rule, gain = RULES[name], _CALIBRATION_GAINS.get(values, 1.0)
+    if not rule.has_given_scale:
+        return rule, rule
+    largest = rule.grid.largest * (CODES["fp8"].largest if rule.scaling == "e4m3" else 1)
+    scales = torch.tensor([_CALIBRATED[0] * gain / largest, _CALIBRATED[1] * gain**2 / largest], dtype=torch.float32)
+    return replace(rule, scale=float(scales[0])), replace(rule, scale=float(scales[1]))
+
+
+def _irregular(case: Case, topk_ids: Tensor) -> Tensor:
+    if case.repeated_ids:  # a third of the pairs have their token's first expert, as have all of the first token's
+        again = Stream(case.seed, "repeats", topk_ids.device).words(*topk_ids.shape) % 3 == 0
+        again[:1] = True
+        topk_ids = torch.where(again, topk_ids[:, :1], topk_ids)
+    if case.negative_ids:  # a quarter of the pairs have no expert, as have the very first and all of token 2
+        gaps = Stream(case.seed, "gaps", topk_ids.device).words(*topk_ids.shape) % 4 == 0
+        gaps[:1, :1] = gaps[2:3] = True
+        topk_ids = topk_ids.masked_fill(gaps, -1)
+    return topk_ids
 
 
 def strided(tensor: Tensor) -> Tensor:
@@ -90,6 +108,9 @@ def strided(tensor: Tensor) -> Tensor:
 
 
 def _laid_out(p: Problem, case: Case) -> Problem:
+    if case.padded_tokens:  # the last quarter, rounded up, but never the only token
+        padding = torch.arange(p.tokens, device=p.x.device) >= max(1, p.tokens * 3 // 4)
+        p = replace(p, x=p.x.masked_fill(padding[:, None], torch.nan), padding=padding)
     if case.strided_x:
         p = replace(p, x=strided(p.x))
     if case.indices == "int64":
@@ -156,6 +177,7 @@ def _base_projection(case: Case, name: str, device: torch.device, experts: tuple
     request = Request(
         codes=Stream(case.seed, f"{name}.weight", device),
         scales=Stream(case.seed, f"{name}.scales", device),
+        zeros=Stream(case.seed, f"{name}.zeros", device),
         experts=experts,
         out=out,
         inputs=n,
@@ -164,7 +186,7 @@ def _base_projection(case: Case, name: str, device: torch.device, experts: tuple
         dtype=dtype,
     )
     bias = Stream(case.seed, f"{name}.bias", device).bell(experts, out, std=0.5, dtype=dtype) if case.bias else None
-    return Projection(**find_format(case.weight_format).generate(request), bias=bias)
+    return Projection(**case.storage.generate(request), bias=bias)
 
 
 def _with_adapters(case: Case, name: str, base: Projection, device: torch.device) -> Projection:

@@ -60,7 +60,8 @@ def activate_problem(case: Case, device: torch.device) -> ActivateProblem:
         4 * _layer(case, device, hidden=case.intermediate, intermediate=1, seed=case.seed ^ half << 62).x
         for half in (0, 1)
     )
-    return ActivateProblem(Activation(case.activation), gate if case.gated else None, up)
+    activation = Activation.with_parameters(case.activation, case.activation_parameters)
+    return ActivateProblem(activation, gate if case.gated else None, up)
 
 
 def combine_problem(case: Case, device: torch.device) -> CombineProblem:

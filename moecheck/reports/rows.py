@@ -15,6 +15,7 @@ from typing import Any
 from moecheck.core.case import DEFAULTS, Case
 from moecheck.core.error_scales import EPSILON, RTOL_STEPS
 from moecheck.core.errors import InputError
+from moecheck.core.input_quantization import UNQUANTIZED
 from moecheck.core.parsing import parse_json
 from moecheck.core.precision import Precision
 from moecheck.records.result import FAILURES, STATUSES, Result, file_key
@@ -39,11 +40,13 @@ class Kind:
     stage: str
     activation: str
     bias: bool
+    input_quantization: str
 
     @functools.cached_property
     def precision(self) -> str:
         """Errors are comparable only within one of these."""
-        return self.dtype + ", FP8 activations" * self.fp8_activations
+        inputs = f", {self.input_quantization} inputs" * (self.input_quantization != UNQUANTIZED)
+        return self.dtype + ", FP8 activations" * self.fp8_activations + inputs
 
 
 _AS_IN_CASE = {each.name: DEFAULTS[each.name] for each in fields(Kind) if each.name not in ("adapters", "split")}

@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 from typing import Any, Self
 
-from moecheck.core.case import Case, size_step
+from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.system.spawning import module_command
 
@@ -47,7 +47,7 @@ def _cut_down(case: Case) -> Case:
     """Small enough for a CPU, with the same tails in tiles of 32, and with the plain formula on generated values."""
     H, I = (
         size if size <= _TRIAL_WIDTH else _TRIAL_WIDTH - -size % 128
-        for size in (case.hidden, max(case.intermediate // case.tp, size_step(case.weight_format, 1)))
+        for size in (case.hidden, max(case.intermediate // case.tp, case.size_step(1)))
     )
     k = min(case.top_k, 8)
     experts, ranks = min(case.experts, max(8, 2 * k)), tuple(min(rank, 80) for rank in case.ranks[:6])
@@ -60,6 +60,10 @@ def _cut_down(case: Case) -> Case:
         "routing",
         "values",
         "fp8_activations",
+        "group_size",
+        "zero_points",
+        "activation_parameters",
+        "input_quantization",
         "seed",
     )
     small = Case(1, H, I, experts, k, ranks=ranks, **{name: getattr(case, name) for name in kept})

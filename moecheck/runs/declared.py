@@ -1,11 +1,14 @@
 """The cases of `moecheck check` that follow from what a target declares.
 
 Each declared feature gets a case alone. It must also meet each companion: every activation, weight format and dtype,
-adapters, one token, further calls and the hostile values. Those pairs are packed into few cases.
+adapters, one token, further calls and the hostile values. Those pairs are packed into few cases. Where two lists are so
+long that all their pairs would take too many, each member of one meets some of the other.
 """
 
 import contextlib
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +18,11 @@ from moecheck.core.case_parts import Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
+from moecheck.core.formats import WEIGHT_FORMATS
+from moecheck.core.formats.base import USUAL_GROUP
 from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.formulas import FORMULAS
+from moecheck.core.input_quantization import RULES
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.fuzz.search.space import Space
@@ -26,6 +33,7 @@ Changes = dict[str, Any]
 _ANY_MEMORY = 2**62  # a case past the memory budget is skipped when it runs, with the bytes that it needs
 _SIZES: tuple[Changes, ...] = ({"tokens": 7}, {"hidden": 64}, {"intermediate": 32}, {"experts": 4}, {"top_k": 2})
 _MOST_THIN_PRODUCTS = 2**33
+_MOST_PAIRS = 48  # between two lists
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Trait:
     changes: Changes = field(compare=False)  # that give it to a case
     # It hides small errors, or leaves little to compute. So a case with it stands only for its own pairs.
     is_blunt: bool = False
+    among: str = ""  # the field of which it is one value, if a case can have only one of those
 
 
 def declared_features(supports: Supports) -> list[Trait]:
@@ -53,10 +62,12 @@ def declared_features(supports: Supports) -> list[Trait]:
         "sharded_adapters": ({"sharded_adapters": True}, sharded),
         "cuda_graphs": ({"relations": True}, {"relations": True}),
     }
+    if grouped := next((name for name in supports.weight_formats if WEIGHT_FORMATS[name].has_groups), ""):
+        options["zero_points"] = {"zero_points": True}, {"zero_points": True, "weight_format": grouped}
     for name in FLAGS:
         if name in ("shared_a", "shared_factors"):
             options[name] = {name: True, "slots": {"min": 1}}, {name: True, "ranks": ranks}
-        elif name != "fp8_activations":
+        elif name not in ("fp8_activations", "zero_points"):
             options[name] = {name: True}, {name: True}
     found = [
         Trait(name, *option)
@@ -69,6 +80,12 @@ def declared_features(supports: Supports) -> list[Trait]:
     found += [Trait(f"{name} indices", {"indices": name}, {"indices": name}) for name in supports.indices]
     for kind in ("dtype", "weight_format", "activation"):
         found += _kinds(kind, getattr(supports, f"{kind}s"))
+    found += _grouped(supports, grouped) + _with_parameters(supports)
+    for name in (name for name in supports.input_quantizations if name in RULES):
+        has = {"input_quantization": name}
+        # A target that takes no other inputs has no sharper cases.
+        is_blunt = len(supports.input_quantizations) > 1 and "none" in supports.input_quantizations
+        found.append(Trait(f"{name} inputs", has, has, is_blunt, "input_quantization"))
     return _of_stage(found, supports.stage)
 
 
@@ -97,7 +114,27 @@ def unjudged(features: Iterable[Trait], results: Iterable[Result], device_type: 
 
 
 def _kinds(name: str, values: Iterable[str], is_blunt: bool = False) -> list[Trait]:
-    return [Trait(value, {name: value}, {name: value}, is_blunt) for value in values]
+    return [Trait(value, {name: value}, {name: value}, is_blunt, name) for value in values]
+
+
+def _grouped(supports: Supports, weight_format: str) -> list[Trait]:
+    """Rows of two groups or more."""
+    traits = []
+    for size in (size for size in supports.group_sizes if weight_format and size != USUAL_GROUP):
+        changes = {"group_size": size, "weight_format": weight_format}
+        changes |= {"hidden": 2 * size, "intermediate": 2 * size} if size > 0 else {}
+        traits.append(Trait(f"groups of {size}", {"group_size": size}, changes, among="weight_format"))
+    return traits
+
+
+def _with_parameters(supports: Supports) -> list[Trait]:
+    traits = []
+    for name in supports.activations if supports.activation_parameters else ():
+        if name in FORMULAS and FORMULAS[name].settings:
+            changes = {"activation": name, "activation_parameters": FORMULAS[name].settings[0]}
+            condition = {"activation": name, "other_parameters": True}
+            traits.append(Trait(f"{name} with other parameters", condition, changes, among="activation"))
+    return traits
 
 
 def _of_stage(traits: list[Trait], stage: str) -> list[Trait]:
@@ -117,6 +154,18 @@ def _companions(supports: Supports) -> list[Trait]:
     return _of_stage(found, supports.stage)
 
 
+def _wanted_pairs(features: list[Trait], companions: list[Trait]) -> Iterator[tuple[Trait, Trait]]:
+    traits = list(dict.fromkeys((*companions, *features)))
+    sizes = Counter(each.among for each in traits)
+    for feature, companion in itertools.product(features, companions):
+        if feature.name == "cuda_graphs" and companion.among == "values":  # a replay does not look at values
+            continue
+        lengths = [sizes[each.among] if each.among else 1 for each in (feature, companion)]
+        stride = min(-(-math.prod(lengths) // _MOST_PAIRS), *lengths)
+        if (traits.index(feature) + traits.index(companion)) % stride == 0:
+            yield feature, companion
+
+
 def _covering(
     space: Space, plain: Case, features: list[Trait], companions: list[Trait], cases: list[Case]
 ) -> Iterator[Case]:
@@ -129,9 +178,7 @@ def _covering(
         return {pair for pair in map(frozenset, itertools.combinations(has, 2)) if blunt <= pair}
 
     starts: dict[frozenset[Trait], Case] = {}
-    for feature, companion in itertools.product(features, companions):
-        if feature.name == "cuda_graphs" and "values" in companion.changes:  # a replay does not look at values
-            continue
+    for feature, companion in _wanted_pairs(features, companions):
         pair, case = frozenset((feature, companion)), _changed(space, plain, feature.changes | companion.changes)
         if case and pair in pairs_in(case):
             starts.setdefault(pair, case)

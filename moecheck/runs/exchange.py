@@ -1,6 +1,7 @@
 """Files for kernels outside Python: a case's tensors going out, and an output coming back."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,12 @@ def export(case: Case, path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} exists, and is not overwritten")
     p = build(case)
     tensors = {name: tensor.contiguous() for name, tensor in p.named_tensors().items()}
-    formula = {name: getattr(p.activation, name) for name in ("name", "alpha", "limit")}
+    formula = {name: getattr(p.activation, name) for name in ("name", "alpha", "limit")} | p.activation.parameters
     formula |= {"weight_on_input": p.weight_on_input, "fp8_activations": p.fp8_activations}
+    formula |= {"weight_format": case.weight_format}
+    for name, q in p.projections.items():
+        if q.input_quantization:
+            formula[f"{name}.input_quantization"] = asdict(q.input_quantization)
     try:
         save_file(
             tensors, path, {"version": str(FORMAT_VERSION), "case": case.to_json(), "formula": json.dumps(formula)}

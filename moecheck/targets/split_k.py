@@ -64,7 +64,7 @@ def activate(f: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     curved, factor = (up.float(), torch.ones_like(up)) if gate is None else (gate.float(), up.float())
     alpha = 1.0
     if f.curve == "swiglu_oai":
-        curved, factor, alpha = curved.clamp(max=f.limit), factor.clamp(-f.limit, f.limit) + 1, f.alpha
+        curved, factor, alpha = curved.clamp(max=f.limit), factor.clamp(-f.limit, f.limit) + f.beta, f.alpha
     return (curved * _sigmoid(alpha * curved) * factor).to(up.dtype)
 
 

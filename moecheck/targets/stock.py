@@ -48,6 +48,7 @@ class _Groups:
 
 def _layer(matmul: Matmul, activate: Activate, p: Problem) -> Tensor:
     """Every operation returns the dtype of `x`, and experts are added up in it."""
+    p = p.without_padding()
     ids = p.topk_ids.long()
     local = ids if p.expert_map is None else torch.where(ids >= 0, p.expert_map[ids], -1)
     enabled = torch.cat([p.slot_enabled, p.slot_enabled.new_zeros(1)])
@@ -61,7 +62,9 @@ def _layer(matmul: Matmul, activate: Activate, p: Problem) -> Tensor:
     weight = p.topk_weights[token, choice, None].to(p.x.dtype)
 
     def project(q: Projection, v: Tensor, is_down: bool = False) -> Tensor:
-        out = by_expert.multiply(matmul, v, lambda used: q.dense(used).to(v.dtype), q.shape[1])
+        rule = q.input_quantization
+        coded = v if rule is None else rule(v.float()).to(v.dtype)
+        out = by_expert.multiply(matmul, coded, lambda used: q.dense(used).to(v.dtype), q.shape[1])
         if q.bias is not None:
             out = out + q.bias[expert]
         if q.lora_a is None or q.lora_b is None:
@@ -115,8 +118,9 @@ def _compiled_gating(f: Activation) -> Callable[[Tensor, Tensor], Tensor]:
     return torch.compile(functools.partial(f.formula.function, **f.parameters), dynamic=True, fullgraph=True)
 
 
-# Only these formats decode to 16 bits exactly. Any other would need a contract that rounds at `weight`.
-_SUPPORTS = replace(Supports.everything(), weight_formats=("plain", "mxfp4"), fp8_activations=False)
+# FP8 weights with float scales would need a contract that rounds at `weight`.
+_FORMATS = ("plain", "mxfp4", "int8", "int4", "nvfp4", "mxfp8", "nf4", "fp8-block-ue8m0")
+_SUPPORTS = replace(Supports.everything(), weight_formats=_FORMATS, fp8_activations=False)
 
 LINEAR = FunctionTarget(functools.partial(_layer, _linear, _eager), _SUPPORTS)
 GROUPED_MM = FunctionTarget(functools.partial(_layer, _grouped_mm, _eager), _SUPPORTS)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moecheck.core.formats.mxfp4 import MXFP4_BLOCK, mxfp4_codes
+from moecheck.core.formats.base import nibbles
+from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
 from moecheck.core.problem import Projection
 from moecheck.optimized.packing import expert_chunks, interleave, relative_scales
 
@@ -83,7 +84,7 @@ def _mxfp4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tup
     codes, exponents, row_scales = [], [], []
     for q in sides:
         assert q.scales is not None
-        codes.append(_grown(mxfp4_codes(q.weight[chunk]), -1, DEPTH))
+        codes.append(_grown(nibbles(q.weight[chunk]), -1, DEPTH))
         stored = _grown(q.scales[chunk], -1, DEPTH // MXFP4_BLOCK)
         relative, largest = relative_scales(codes[-1].unflatten(-1, (-1, MXFP4_BLOCK)), stored, dtype)
         exponents.append(relative)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from moecheck.core.precision import USUAL_PLACES
+from moecheck.oracle.batch_scales import with_known_scales
 from moecheck.oracle.budget import Variance
 from moecheck.oracle.diagnosis.explanations import Evidence, Explanation, by_token, fixed_formulas
+from moecheck.oracle.diagnosis.rules import likeliest_rule
 from moecheck.oracle.formula import outputs
 from moecheck.oracle.limits import Limits
 from moecheck.oracle.rounding import Contract
@@ -61,6 +63,8 @@ def explain(
         return _plainest(fitting, limits, len(tokens))
     if featureless:
         return Diagnosis("", "The error is alike in all columns, which leaves too little to tell its cause.")
+    if (other := likeliest_rule(evidence)) and _z_if_passing(evidence, other[1], contract) is not None:
+        return Diagnosis("input quantization", other[0])
     if len(tokens) >= _LEAST_TOKENS and (looser := _looser_contract(evidence, contract)):
         return Diagnosis("", f"None of the formulas tried fits. The error is as large as with {looser}.", looser)
     for left, _, explanation in _fitting(evidence, by_token(evidence)):
@@ -117,6 +121,8 @@ def _looser_contract(e: Evidence, contract: Contract) -> str:
     declared, usual = contract.precision, frozenset(USUAL_PLACES)
     options = {"rounding at all the usual places": replace(declared, rounds=usual | set(declared.rounds))}
     options["rounding at weight"] = replace(declared, rounds={"weight", *declared.rounds})
+    if e.problem.follows_quantization:
+        options["rounding at input_scaling"] = replace(declared, rounds={"input_scaling", *declared.rounds})
     if contract.dtype == torch.float32:
         options["TF32 matmuls"] = replace(declared, tf32=True)
     for name in {torch.float32: ("float16", "bfloat16"), torch.float16: ("bfloat16",)}.get(contract.dtype, ()):
@@ -124,11 +130,16 @@ def _looser_contract(e: Evidence, contract: Contract) -> str:
     for name, precision in options.items():
         if precision == declared:
             continue
-        wider = replace(contract, precision=precision)
-        sigma = outputs(e.problem, Variance(wider))[:, 1].sqrt()
-        limits = Limits.of(e.problem, e.limits.truth, sigma, wider, len(e.all_truth))
-        z = limits.z(e.output)
-        if worst(limits.scores(z))[0] <= 1:
+        if (z := _z_if_passing(e, e.problem, replace(contract, precision=precision))) is not None:
             # Any small error hides in a wide budget. Rounding would use a good part of it, and on most tokens.
             return name if z[e.wrong].square().mean(1).median() > 0.1**2 else ""
     return ""
+
+
+def _z_if_passing(e: Evidence, s: Subject, contract: Contract) -> Tensor | None:
+    """Of the output as an answer to `s` under that contract."""
+    s = with_known_scales(s, contract)
+    truth, variance = outputs(s, Variance(contract)).unbind(1)
+    limits = Limits.of(s, truth, variance.sqrt(), contract, len(e.all_truth))
+    z = limits.z(e.output)
+    return z if worst(limits.scores(z))[0] <= 1 else None

@@ -133,8 +133,8 @@ def _vary_within_experts(gains: Tensor, shares: Tensor, e: Evidence) -> bool:
     errors = gains[counted] - 1
     means = errors.new_zeros(len(counts)).index_add_(0, kind, errors) / counts
     spare = len(errors) - len(counts)
-    # FP8 inputs are so noisy that these factors can stand in for other errors.
-    if spare < 4 or any(map(p.quantization_for, p.projections.values())):
+    # Quantized inputs are so noisy that these factors can stand in for other errors.
+    if spare < 4 or p.fp8_activations or p.follows_quantization:
         return False
     return bool((errors - means[kind]).square().sum() / spare > 0.05 * errors.square().mean())
 
@@ -172,7 +172,8 @@ def _scaled_terms(e: Evidence) -> Iterator[Explanation]:
             if not 1e-7 < abs(step) < 1e4:
                 break
             gain, before, output = gain + step, output, e.with_factors(dict.fromkeys(terms, gain + step))
-            slope = (output - before) / step
+            if abs(step) > 0.1 or not e.problem.follows_quantization:  # a short step shows little but flipped codes
+                slope = (output - before) / step
         how = "counted twice" if abs(gain - 2) < 0.02 else f"scaled by {gain:.4g}"
         yield Explanation(f"{label} scaled", f"The error equals the {label} term {how}.", output, True, terms)
 
@@ -229,7 +230,12 @@ def _activations(e: Evidence) -> Iterator[Explanation]:
         swapped = Activation("own:swapped", own=Formula(lambda gate, up: f.gating(up, gate)))
         yield Explanation("gate and up swapped", "Gate and up are swapped.", _exact(replace(p, activation=swapped)))
     for how, function in f.formula.misreadings.items():
-        yield Explanation("activation", f"The activation {how}.", given_by(functools.partial(function, **f.parameters)))
+        output = given_by(functools.partial(function, **f.parameters))
+        yield Explanation("activation", f"The activation {how.format(**f.parameters)}.", output)
+    if f.case_parameters:
+        usual = ", ".join(f"{name} {value:g}" for name, value in Activation(f.name).parameters.items())
+        sentence = f"The activation ignores its parameters, and has {usual}."
+        yield Explanation("activation", sentence, _with_activation(p, Activation(f.name)))
     for name in (name for name in ALL_ACTIVATIONS if is_gated(name) == f.gated and name != f.name):
         yield Explanation(
             "activation", f"The activation is {name}, not {f.name}.", _with_activation(p, Activation(name))
@@ -241,6 +247,9 @@ def _weight_decodings(e: Evidence) -> Iterator[Explanation]:
     for misread in zip(*(q.storage.misreadings(q) for q in p.projections.values()), strict=False):
         projections = dict(zip(p.projections, (q for _, q in misread), strict=True))
         yield Explanation("weight decoding", misread[0][0], _exact(replace(p, projections=projections)))
+    if "gate" in p.projections and (whole := p.projections["gate"].global_scales) is not None:
+        alike = p.projections | {"up": replace(p.projections["up"], global_scales=whole)}
+        yield Explanation("weight decoding", "Up is given gate's global scale.", _exact(replace(p, projections=alike)))
 
 
 def _short_sums(e: Evidence) -> Iterator[Explanation]:

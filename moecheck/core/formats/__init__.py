@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from moecheck.core.errors import InputError
 from moecheck.core.formats.base import WeightFormat
-from moecheck.core.formats.fp8 import FP8_FORMATS, Fp8, scale_shapes
-from moecheck.core.formats.int8 import Int8
+from moecheck.core.formats.fp8 import FNUZ_FORMATS, FP8_FORMATS, UE8M0_FORMAT, Fnuz, Fp8, scale_shapes
+from moecheck.core.formats.integers import Int4, Int8
 from moecheck.core.formats.mxfp4 import Mxfp4
+from moecheck.core.formats.mxfp8 import Mxfp8
+from moecheck.core.formats.nf4 import Nf4
+from moecheck.core.formats.nvfp4 import Nvfp4
 from moecheck.core.formats.plain import Plain
 from moecheck.core.lazy import torch
 
-_ALL = (Plain(), Mxfp4(), *map(Fp8, FP8_FORMATS), Int8())
-WEIGHT_FORMATS: dict[str, WeightFormat] = {each.name: each for each in _ALL}
+_ALL = (Plain(), Mxfp4(), *map(Fp8, FP8_FORMATS), Int8(), Int4(), Nvfp4(), Mxfp8(), Nf4())
+_VARIANTS = (Fp8(UE8M0_FORMAT), *map(Fnuz, FNUZ_FORMATS))
+WEIGHT_FORMATS: dict[str, WeightFormat] = {each.name: each for each in (*_ALL, *_VARIANTS)}
 
 
 def find_format(name: str) -> WeightFormat:

@@ -58,14 +58,15 @@ class Mxfp4(WeightFormat):
         yield from super().misreadings(q)
 
 
-def mxfp4_codes(packed: torch.Tensor) -> torch.Tensor:
-    """uint8 [..., n/2] to one 4-bit code a byte, [..., n]."""
-    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+def e2m1_values(packed: torch.Tensor) -> torch.Tensor:
+    """uint8 [..., n/2] to float32 [..., n]."""
+    values = _byte_values(packed.device).index_select(0, packed.flatten().int())
+    return values.view(*packed.shape[:-1], 2 * packed.shape[-1])
 
 
 def decode_mxfp4(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """uint8 [..., n/2] and [..., n/32] to float32 [..., n]."""
-    values = _byte_values(packed.device).index_select(0, packed.flatten().int()).view(*scales.shape, MXFP4_BLOCK)
+    values = e2m1_values(packed).view(*scales.shape, MXFP4_BLOCK)
     return (values * scales.view(torch.float8_e8m0fnu).float()[..., None]).flatten(-2)
 
 

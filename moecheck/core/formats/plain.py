@@ -16,7 +16,7 @@ class Plain(WeightFormat):
     name = family = "plain"
     is_quantized = False
     holds_exact_probes = True
-    odds = 3
+    odds = 9
 
     def generate(self, request: Request) -> Fields:
         std = 2.0**request.exponent

@@ -82,7 +82,7 @@ def _dispatch_and_combine(split: Split, p: Problem, target: Target, across: _Gro
         for_rank.append(own if has_shared[rank] else own[torch.isin(p.topk_ids[own].long(), theirs).any(1)])
     leaving, sent, one_each = torch.cat(for_rank), [len(tokens) for tokens in for_rank], [1] * split.ep
     received = across.all_to_all(own.new_tensor(sent), one_each, one_each).tolist()
-    names = ("x", "topk_ids", "topk_weights", "token_slot")
+    names = p.token_fields
     arrived: dict[str, Any] = {name: across.all_to_all(getattr(p, name)[leaving], sent, received) for name in names}
 
     output = one_call(target, replace(p, **arrived), p.x.device)
