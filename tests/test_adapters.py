@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import peft
 import pytest
@@ -14,6 +14,7 @@ from moecheck.core.pins import Pins
 from moecheck.fuzz.faults import FAULTS
 from moecheck.fuzz.faults.catalog import as_target
 from moecheck.harness.run_case import run_case
+from moecheck.inputs.adapter_settings import REFUSED
 from moecheck.inputs.adapters import StoredAdapter, with_stored_adapters
 from moecheck.inputs.checkpoint import Checkpoint
 from moecheck.inputs.experts import StoredExperts
@@ -234,3 +235,21 @@ def test_a_split_case_takes_its_share_of_the_files(files, device, budget):
     assert run_case(case, model, device, budget).status == "pass"
     with pytest.raises(InputError, match="in the adapters' files"):
         run_case(replace(case, ranks=(5,)), model, device, budget)
+
+
+APPLIED = "peft_type auto_mapping r lora_alpha use_rslora rank_pattern alpha_pattern init_lora_weights"
+SHOWN_BY_THE_TENSORS = (
+    "target_modules target_parameters exclude_modules layers_to_transform layers_pattern bias modules_to_save "
+    "trainable_token_indices ensure_weight_tying"
+)
+# The settings of a refused method are among these.
+NOT_OF_THE_FORWARD_PASS = (
+    "task_type peft_version base_model_name_or_path revision inference_mode lora_dropout fan_in_fan_out runtime_config "
+    "megatron_config megatron_core loftq_config eva_config corda_config astra_config lora_ga_config velora_config "
+    "monteclora_config qalora_group_size"
+)
+
+
+def test_every_setting_of_peft_is_accounted_for():
+    known = {*REFUSED, *f"{APPLIED} {SHOWN_BY_THE_TENSORS} {NOT_OF_THE_FORWARD_PASS}".split()}
+    assert {each.name for each in fields(peft.LoraConfig)} - known == set()
