@@ -27,7 +27,7 @@ class Term(NamedTuple):
     """A part of the formula that a kernel may get wrong by itself."""
 
     projection: str
-    kind: str  # "bias", "adapter", "ranks" for v·Aᵀ, or "expert" for the shared one
+    kind: str  # "base" for v·Wᵀ, "bias", "adapter", "ranks" for v·Aᵀ, or "expert" for the shared one
 
 
 ROUTING_WEIGHT, OUTPUT = Site("routing_weight", "weight"), Site("output", "down")
@@ -143,7 +143,7 @@ def _project(s: Subject, name: str, v: Tensor, early: Tensor | None, how: Arithm
         out = out + how.weight_error(base, "decoded", v)
     if contract and contract.declares("merged_weight") and base.merged:
         out = out + how.weight_error(base.merged, "merged_weight", v)
-    out = how.round(Site("product", name), out)
+    out = how.round(Site("product", name), how.term(Term(name, "base"), out))
     if bias is not None:
         bias = how.term(Term(name, "bias"), bias if early is None else how.times(bias, early))
         out = how.round(Site("bias", name), out + how.carried(base, bias))

@@ -72,7 +72,7 @@ class Limits:
         widening = z.square().mean(1).sqrt_().mul_(least).clamp_(min=1)
         z, sigma, known = z.div_(widening[:, None]), budget * widening, directions(s)
         usable = sigma.isfinite().all(1)
-        scaled = known.vectors / sigma[:, None]
+        scaled = known.scaled(sigma)
         if not usable.all():
             z[~usable], scaled[~usable], sigma = 0, 0, sigma.masked_fill(~usable[:, None], 1)
         sets, names, shares = _token_sets(s)
@@ -133,11 +133,13 @@ class Limits:
 
     def adapter_error_seen(self, z: Tensor) -> float | None:
         """The least share by which any one projection's adapter term, made larger or smaller, would fail a fit."""
-        chosen = slice(1, 1 + sum(term.kind == "adapter" for term in self.directions.terms))
+        adapters, free = sum(term.kind == "adapter" for term in self.directions.terms), self.directions.drifts.shape[1]
+        chosen = slice(1, 1 + free + adapters)
         scaled = self.scaled[:, chosen]
         slack = self.most_set_fits[:, chosen] + (self.sets @ (scaled @ z[:, :, None])[:, :, 0]).abs()
-        shares = (slack / (self.sets @ scaled.square().sum(2))).amin(0).tolist()
-        return max((share for share in shares if share < _NO_TERM), default=None)
+        shares = (slack / (self.sets @ scaled.square().sum(2))).amin(0)
+        shares = torch.cat([torch.minimum(shares[:free], shares[free : 2 * free]), shares[2 * free :]])
+        return max((share for share in shares.tolist() if share < _NO_TERM), default=None)
 
     def scores(self, z: Tensor) -> list[Scores]:
         """The tests of single tokens come first, and are the ones without `members`."""

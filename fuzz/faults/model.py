@@ -102,7 +102,7 @@ class Model:
         if (rule := self.rule(name)) is None:
             return self.quantize(v, q) if self.p.fp8_activations else v
         scales = self.input_scales(rule, self.counted(name, v, batch))
-        return self.round("decoded", rule.encode(v, scales) * scales)
+        return self.round("decoded", self.encode(rule, v, scales) * scales)
 
     def rule(self, name: str) -> InputQuantization | None:
         return self.p.projections[name].input_quantization
@@ -115,6 +115,9 @@ class Model:
 
     def input_scales(self, rule: InputQuantization, v: Tensor) -> Tensor:
         return rule.scales(rule.amax(v))
+
+    def encode(self, rule: InputQuantization, v: Tensor, scales: Tensor) -> Tensor:
+        return rule.encode(v, scales)
 
     def quantize(self, v: Tensor, q: Projection) -> Tensor:
         groups = v.split(FP8_BLOCK if q.scales is not None and q.scales.shape[2] > 1 else v.shape[1], 1)

@@ -5,8 +5,9 @@ from moecheck.fuzz.faults import CORRECT, FAULTS
 from moecheck.fuzz.faults.catalog import as_target
 from moecheck.fuzz.faults.full_model import Full, FullStepwise
 from moecheck.fuzz.faults.in_triton import TritonLayer
+from moecheck.fuzz.faults.quantizers import QUANTIZERS
 
-_RIGHT = CORRECT | {"full": Full, "full-stepwise": FullStepwise, "triton": TritonLayer}
+_RIGHT = CORRECT | QUANTIZERS | {"full": Full, "full-stepwise": FullStepwise, "triton": TritonLayer}
 
 
 def __getattr__(name: str) -> Target:

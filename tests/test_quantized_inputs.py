@@ -1,0 +1,167 @@
+"""Quantized inputs: the rules, and an oracle that follows them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moecheck import Case, InputError, InputQuantization, Precision, build, expect, judge, reference
+from moecheck.core.case_parts import Split
+from moecheck.core.input_quantization import RULES
+from moecheck.core.precision import USUAL_PLACES
+from moecheck.fuzz.faults.catalog import as_target
+from moecheck.fuzz.faults.full_model import Full, FullStepwise
+from moecheck.fuzz.faults.quantizers import QUANTIZERS, ByReciprocals
+from moecheck.harness.run_case import run_case
+from moecheck.inputs.generate import calibrated
+from moecheck.targets.stock import LINEAR
+
+every_rule = pytest.mark.parametrize("name", RULES)
+
+
+def rows(dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(64, 256, generator=generator) * torch.exp2(torch.randint(-4, 4, (64, 1), generator=generator))
+    return values.index_fill(0, torch.tensor([3]), 0).to(dtype).float()
+
+
+def with_larger(p, name, factor):
+    q = p.projections[name]
+    return replace(p, **{name: replace(q, lora_b=(q.lora_b.float() * factor).to(q.lora_b.dtype))})
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rule_gives_what_the_reference_does(name, dtype):
+    rule = calibrated(name)[0]
+    assert rule.name == name
+    assert torch.equal(rule(rows(dtype)), reference.quantized(rule, rows(dtype)).float())
+
+
+@pytest.mark.parametrize(
+    ("rule", "given", "wanted"),
+    [
+        (InputQuantization(), [448, 17, 19, 0.001], [448, 16, 20, 2**-9]),
+        (InputQuantization(2, scaling="ceil"), [449, 3.125, 448, 3.125], [448, 3, 448, 3]),
+        (InputQuantization(codes="int8", truncates=True), [127, 1.9, -1.9], [127, 1, -1]),
+        (InputQuantization(codes="int8", scaling="static", scale=0.5), [100, -100, 0.75], [63.5, -64, 1]),
+        (InputQuantization(2, "fp4", "floor"), [7.5, 0.75, 5, 2.5], [6, 1, 4, 2]),
+        (InputQuantization(2, "fp4", "even"), [7, 0.75, 6.9, 0.75], [8, 1, 6, 1]),
+        (InputQuantization(2, "fp4", "e4m3", 0.5), [3.1, 1, 2000, 100], [3, 1, 1344, 112]),
+    ],
+)
+def test_known_values(rule, given, wanted):
+    assert reference.quantized(rule, torch.tensor([given])).tolist() == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("mxfp8", "rceil"),
+        ("mxfp8-floor", "floor"),
+        ("mxfp4", "even"),
+        ("mxfp4-floor", "floor"),
+        ("mxfp4-ceil", "rceil"),
+    ],
+)
+def test_the_mx_rules_are_torchaos(name, mode):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    codes = torch.float8_e4m3fn if "fp8" in name else torch.float4_e2m1fn_x2
+    theirs = mx.MXTensor.to_mx(rows(), codes, 32, mx.ScaleCalculationMode(mode)).dequantize(torch.float32)
+    assert torch.equal(reference.quantized(RULES[name], rows()).float(), theirs)
+
+
+def test_the_nvfp4_rule_is_torchaos():
+    nvfp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    theirs = nvfp4.NVFP4Tensor.to_nvfp4(rows(), per_tensor_scale=torch.tensor(2.0**-7)).dequantize(torch.float32)
+    assert torch.equal(reference.quantized(InputQuantization.named("nvfp4", 2.0**-7), rows()).float(), theirs)
+
+
+@every_rule
+def test_no_arithmetic_of_a_rule_raises_an_alarm(name, device):
+    narrow = RULES[name].size_step(1)
+    for changes in ({"intermediate": narrow}, {"values": "constant"}, {"values": "faint", "local_experts": (2, 0)}):
+        p = build(replace(Case(9, 160, 64, 3, 2, ranks=(4,), input_quantization=name), **changes), device)
+        expectation = expect(p)
+        outputs = {"stock": LINEAR(p)} | {kernel: layer(p)(p) for kernel, layer in QUANTIZERS.items()}
+        assert {kernel for kernel, output in outputs.items() if not expectation.judge(output, diagnose=False)} == set()
+
+
+@pytest.mark.parametrize("name", ["fp8-token", "int8-tensor", "nvfp4"])
+@pytest.mark.parametrize("split", [Split(ep=2, tp=2), Split(tp=2, sharded_adapters=True)])
+def test_each_rank_has_scales_of_its_own(name, split, device, budget):
+    case = Case(9, 64, 64, 4, 2, ranks=(4,), input_quantization=name, split=split, padded_tokens=True)
+    assert run_case(replace(case, shared_intermediate=32), as_target(FullStepwise), device, budget).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("changes", "factor"),
+    [
+        ({"weight_format": "fp8-block", "fp8_activations": True}, 1.03),
+        ({"weight_format": "fp8-block", "input_quantization": "fp8-group"}, 1.03),
+        ({"weight_format": "nvfp4", "input_quantization": "nvfp4"}, 1.10),
+    ],
+)
+def test_an_adapters_term_that_is_a_little_too_large_is_caught(changes, factor, device):
+    p = build(Case(64, 512, 512, 4, 2, ranks=(16,), **changes), device)
+    expectation = expect(p)
+    assert expectation.judge(ByReciprocals(p)(p), diagnose=False)
+    for wrong in (with_larger(p, name, factor) for name in p.projections):
+        assert expectation.judge(ByReciprocals(wrong)(wrong), diagnose=False).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("declared", "used", "words"),
+    [
+        ("fp8-group", "fp8-group-ue8m0", "quantized as fp8-group-ue8m0"),
+        ("fp8-token", "fp8-group", "quantized as fp8-group"),
+        ("int8-group", "int8-group-truncated", "quantized as int8-group-truncated."),
+        ("mxfp4", "mxfp4-floor", "quantized as mxfp4-floor."),
+        ("nvfp4", "none", "are not quantized"),
+        ("none", "int8-token", "quantized as int8-token."),
+    ],
+)
+def test_a_kernel_that_follows_another_rule_is_told_which(declared, used, words, device):
+    p, other = (build(Case(12, 256, 256, 2, 1, input_quantization=name), device) for name in (declared, used))
+    verdict = judge(p, Full(other)(other))
+    assert (verdict.status, verdict.cause) == ("fail", "input quantization")
+    assert words in verdict.explanation
+
+
+def test_a_kernel_that_quantizes_in_16_bits_must_say_so(device):
+    class InBfloat16(Full):
+        def input_scales(self, rule, v):
+            return self.cast(super().input_scales(rule, v)).float()
+
+        def encode(self, rule, v, scales):
+            return rule.encode(self.cast(v / scales).float(), torch.ones_like(scales))
+
+    p = build(Case(32, 256, 256, 2, 1, input_quantization="int8-token"), device)
+    assert judge(p, InBfloat16(p)(p)).looser_contract == "rounding at input_scaling"
+    assert judge(p, InBfloat16(p)(p), Precision({*USUAL_PLACES, "input_scaling"}))
+
+
+def test_padding_rows_may_hold_anything_but_real_ones_may_not(device):
+    p = build(Case(8, 64, 32, 2, 1, padded_tokens=True, input_quantization="fp8-tensor"), device)
+    assert p.x.isnan().all(1).tolist() == p.padding.tolist() == [False] * 6 + [True] * 2
+    output = LINEAR(p).masked_fill(p.padding[:, None], torch.inf)
+    assert judge(p, output)
+    assert judge(p, output.roll(-1, 0)).status == "fail"
+    assert judge(p.select(slice(6, 8)), output[6:]).status == "inconclusive"
+    with pytest.raises(InputError, match="Mark such tokens as padding"):
+        judge(replace(p, padding=None), output)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"scaling": "static"}, "a scale is given with static"),
+        ({"scaling": "static", "scale": 0}, "above zero"),
+        ({"scaling": "tensor", "group": 32}, "no group"),
+        ({"codes": "int3"}, "codes must be one of"),
+        ({"truncates": True}, "only INT8"),
+    ],
+)
+def test_a_rule_that_means_nothing_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        InputQuantization(**settings)
