@@ -6,25 +6,32 @@ import torch
 from torch import Tensor
 
 from moecheck.core.router import Router
+from moecheck.core.stages import RouteProblem
 
 
-def route(router: Router, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Logits [T, E] to int32 ids and float64 weights, both [T, k]. `bias` [E] steers the choice only."""
-    router.check(logits.shape[1], bias is not None)
-    merit = merits(router, logits, bias)
-    if router.groups > 1:
-        best = group_merits(router, merit).topk(router.top_groups).indices
-        group = torch.arange(merit.shape[1], device=merit.device) // (merit.shape[1] // router.groups)
-        merit = merit.masked_fill((group[:, None] != best[:, None]).all(-1), -math.inf)
-    ids = merit.topk(router.top_k).indices
-    return ids.int(), weights(router, logits, ids)
+def route(
+    router: Router,
+    logits: Tensor,
+    bias: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    expert_table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """To int32 ids and float64 weights, both [T, k]. The arguments are the fields of a `RouteProblem`."""
+    RouteProblem(router, logits, bias, expert_scales, expert_table, token_ids).check_indices()
+    if expert_table is not None and token_ids is not None:
+        ids = expert_table[token_ids.long()].long()
+    else:
+        ids = _best_experts(router, logits, bias)
+    return ids.int(), weights(router, scores(router, logits).gather(1, ids), ids, expert_scales)
 
 
-def merits(router: Router, logits: Tensor, bias: Tensor | None) -> Tensor:
-    """What experts are ranked by, [T, E]. Softmax keeps the order of the logits."""
-    if router.score == "softmax":
-        return logits.double()
-    return logits.double().sigmoid() + (0 if bias is None else bias.double())
+def scores(router: Router, logits: Tensor) -> Tensor:
+    """[T, E] in float64."""
+    logits = logits.double()
+    if router.score == "sqrt_softplus":
+        return torch.logaddexp(logits, torch.zeros_like(logits)).sqrt()
+    return logits.softmax(-1) if router.score == "softmax" else logits.sigmoid()
 
 
 def group_merits(router: Router, merit: Tensor) -> Tensor:
@@ -32,10 +39,19 @@ def group_merits(router: Router, merit: Tensor) -> Tensor:
     return merit.unflatten(1, (router.groups, merit.shape[1] // router.groups)).topk(2).values.sum(-1)
 
 
-def weights(router: Router, logits: Tensor, ids: Tensor) -> Tensor:
-    """The weights of the chosen experts, [T, k]."""
-    scores = logits.double().softmax(-1) if router.score == "softmax" else logits.double().sigmoid()
-    chosen = scores.gather(1, ids.long())
+def weights(router: Router, chosen: Tensor, ids: Tensor, expert_scales: Tensor | None) -> Tensor:
+    """From the scores [T, k] of the experts `ids`."""
     if router.renormalize:
-        chosen = chosen / chosen.sum(-1, keepdim=True)
-    return chosen * router.scale
+        chosen = chosen / (chosen.sum(-1, keepdim=True) + router.eps)
+    return chosen * router.scale * (1 if expert_scales is None else expert_scales.double()[ids])
+
+
+def _best_experts(router: Router, logits: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None and router.groups == 1:  # every score keeps the order of the logits
+        return logits.double().topk(router.top_k).indices
+    merit = scores(router, logits) + (0 if bias is None else bias.double())
+    if router.groups > 1:
+        best = group_merits(router, merit).topk(router.top_groups).indices
+        group = torch.arange(merit.shape[1], device=merit.device) // (merit.shape[1] // router.groups)
+        merit = merit.masked_fill((group[:, None] != best[:, None]).all(-1), -math.inf)
+    return merit.topk(router.top_k).indices

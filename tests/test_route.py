@@ -1,9 +1,32 @@
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from moecheck import PRESETS, InputError, Router, judge_routing, optimized, reference
+from moecheck import (
+    PRESETS,
+    Case,
+    InputError,
+    Precision,
+    RouteProblem,
+    Router,
+    Supports,
+    judge_routing,
+    optimized,
+    reference,
+)
+from moecheck.core import router as kinds
+from moecheck.core.pins import Pins
+from moecheck.core.target import FunctionTarget
+from moecheck.fuzz.search.space import Space
+from moecheck.fuzz.search.steering import numbered_case
+from moecheck.harness.run_case import run_case
+from moecheck.inputs.stage_inputs import route_problem
+from moecheck.runs.planning import plan
+from tests.cards import compiling_for
+from tests.test_compile import assert_all_fit
 
 ROUTERS = {name: (preset.router, preset.experts) for name, preset in PRESETS.items()}
 ROUTERS |= {
@@ -17,7 +40,7 @@ GROUPED = PRESETS["deepseek-v3"].router
 def scores(router, E, T, dtype=torch.float32, device="cpu"):
     generator = torch.Generator().manual_seed(E)
     logits = (2 * torch.randn(T, E, generator=generator)).to(device, dtype)
-    return logits, (0.1 * torch.randn(E, generator=generator)).to(device) if router.score == "sigmoid" else None
+    return logits, (0.1 * torch.randn(E, generator=generator)).to(device) if router.score != "softmax" else None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -73,3 +96,125 @@ def test_a_forgotten_bias_and_a_repeated_expert_are_rejected():
 def test_an_impossible_router_is_refused():
     with pytest.raises(InputError, match="top_k = 9 cannot be met"):
         optimized.route(Router(9), torch.zeros(1, 8))
+
+
+def routing(name, tokens=50, **changes):
+    return Case(tokens, 1, 1, 32, 4, "float32", stage="route", router=name, **changes)
+
+
+def eager_router(p):
+    """Rounds every step to the dtype of the logits, and takes the softplus in the plainest way."""
+    router, logits = p.router, p.logits
+    scores = logits.softmax(1) if router.score == "softmax" else logits.sigmoid()
+    if router.score == "sqrt_softplus":
+        scores = torch.where(logits > 20, logits, (1 + logits.float().exp()).log().to(logits.dtype)).sqrt()
+    merit = scores if p.bias is None else scores + p.bias.to(scores.dtype)
+    if router.groups > 1:
+        by_group = merit.unflatten(1, (router.groups, -1))
+        best = by_group.topk(2).values.sum(2).topk(router.top_groups).indices
+        is_kept = torch.zeros_like(by_group[:, :, 0], dtype=torch.bool).scatter_(1, best, True)
+        merit = by_group.masked_fill(~is_kept[:, :, None], -torch.inf).flatten(1)
+    ids = (logits if router.score == "softmax" else merit).topk(router.top_k).indices
+    ids = ids if p.expert_table is None else p.hashed_ids
+    weights = scores.gather(1, ids)
+    if router.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + router.eps)
+    return ids, weights * router.scale * (1 if p.expert_scales is None else p.expert_scales[ids].to(scores.dtype))
+
+
+@pytest.mark.parametrize("name", kinds.ROUTERS)
+def test_every_kind_passes_in_triton_and_in_eager_steps(name, device):
+    ours = FunctionTarget(lambda p: optimized.route(**vars(p)), Supports.everything(), Precision(()), stage="route")
+    assert (result := run_case(routing(name, relations=True), ours, device)).status == "pass", result.reason
+    eager = FunctionTarget(eager_router, Supports.everything(), stage="route")
+    for dtype, values in itertools.product(("bfloat16", "float16", "float32"), ("unit", "heavy_tails")):
+        case = Case(200, 1, 1, 4, 2, dtype, values=values, stage="route", router=name)
+        assert (result := run_case(case, eager, device)).status == "pass", f"{case}: {result.reason}"
+
+
+@pytest.mark.parametrize(
+    ("name", "of_router", "of_problem", "test"),
+    [
+        ("softmax-scaled", {}, {"expert_scales": None}, "weights"),
+        ("sigmoid-raw", {"renormalize": True}, {}, "weights"),
+        ("sigmoid-unbiased", {"score": "softmax"}, {}, "weights"),
+        ("sigmoid-eps", {"eps": 0}, {}, "weights"),
+        ("sigmoid-eps", {"eps": 1e-4}, {}, "weights"),
+        ("sqrt-softplus", {"score": "sigmoid"}, {}, "choice"),
+        ("sqrt-softplus", {"scale": 1.5002}, {}, "weights"),
+        ("hash", {"eps": 0}, {}, "weights"),
+        ("hash", {}, {"expert_table": None, "token_ids": None}, "choice"),
+    ],
+)
+def test_a_router_that_leaves_out_a_part_is_rejected(name, of_router, of_problem, test):
+    p = route_problem(routing(name), torch.device("cpu"))
+    ids, weights = eager_router(replace(p, router=replace(p.router, **of_router), **of_problem))
+    assert judge_routing(**vars(p), topk_ids=ids, topk_weights=weights).test == test
+
+
+def test_scores_that_underflow_without_an_eps_leave_no_weights_to_judge():
+    p = RouteProblem(Router(2, "sigmoid"), torch.full((1, 4), -200.0))
+    assert judge_routing(p.router, p.logits, *eager_router(p)).status == "inconclusive"
+
+
+def test_a_target_gets_only_the_routers_that_it_lists():
+    for supports in (Supports(stage="route"), Supports(stage="route", routers=("hash", "sqrt-softplus"))):
+        planned = [case for case in plan(Pins(), "cpu", supports=supports).cases if not supports.refusal(case)]
+        drawn = [numbered_case(Space(supports), "small", 0, n) for n in range(30)]
+        assert {case.router for case in planned} == {case.router for case in drawn} == set(supports.routers)
+        assert {0, 1, 1031} <= {case.tokens for case in planned}
+    assert Supports().routers == ("softmax", "softmax-raw", "sigmoid", "sigmoid-grouped")
+
+
+def test_a_malformed_table_is_refused():
+    table, logits = torch.tensor([[0, 1]]), torch.zeros(1, 4)
+    with pytest.raises(InputError, match="go together"):
+        reference.route(Router(2), logits, expert_table=table)
+    with pytest.raises(InputError, match="token_ids holds a value outside 0 to 0"):
+        reference.route(Router(2), logits, expert_table=table, token_ids=torch.tensor([1]))
+
+
+@pytest.mark.parametrize("name", ["sigmoid-unbiased", "softmax-scaled", "sqrt-softplus", "hash"])
+def test_the_further_routers_compile(name):
+    with compiling_for("sm_90") as kernels:
+        optimized.route(**vars(route_problem(routing(name), torch.device("cpu"))))
+    assert_all_fit(kernels, "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "kind", "settings"),
+    [
+        ("sqrt-softplus", "deepseek_v4", "DeepseekV4TopKRouter", {}),
+        ("hash", "deepseek_v4", "DeepseekV4HashRouter", {}),
+        ("sigmoid-raw", "deepseek_v3", "DeepseekV3TopkRouter", {"norm_topk_prob": False, "routed_scaling_factor": 2.5}),
+        ("sigmoid-eps", "deepseek_v3", "DeepseekV3TopkRouter", {"routed_scaling_factor": 1}),
+        ("sigmoid-unbiased", "cohere2_moe", "Cohere2MoeTopKRouter", {}),
+        ("sigmoid-unbiased-raw", "llama4", "Llama4Router", {}),
+        ("softmax-scaled", "gemma4", "Gemma4TextRouter", {}),
+    ],
+)
+def test_the_reference_equals_the_routers_of_transformers(name, family, kind, settings):
+    """Their projection to logits is made the identity. Some score in float32 whatever they are given."""
+    p = route_problem(routing(name), torch.device("cpu"))
+    config = dict.fromkeys(("hidden_size", "num_local_experts", "num_experts"), 32)
+    config |= {"num_experts_per_tok": 4, "top_k_experts": 4, "vocab_size": 251, "n_group": 1, "topk_group": 1}
+    config |= {"scoring_func": "sqrtsoftplus", "expert_selection_fn": "sigmoid", "norm_topk_prob": True}
+    config |= {"routed_scaling_factor": 1.5, "rms_norm_eps": 1e-6} | settings
+    module = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    theirs = getattr(module, kind)(SimpleNamespace(**config)).double().requires_grad_(False)
+    getattr(theirs, "proj", theirs).weight.copy_(torch.eye(32))
+    tensors = {"e_score_correction_bias": p.bias, "per_expert_scale": p.expert_scales, "tid2eid": p.expert_table}
+    for field, tensor in tensors.items():
+        if tensor is not None:
+            getattr(theirs, field).copy_(tensor)
+    if family == "gemma4":
+        theirs.norm, theirs.scalar_root_size = torch.nn.Identity(), 1
+
+    returned = theirs(p.logits.double(), *[p.token_ids] * (name == "hash"))
+    dense = returned[0].float()
+    if family != "llama4":
+        dense = torch.zeros_like(p.logits).scatter(1, returned[2], returned[1].float())
+    ids, weights = reference.route(**vars(p))
+    torch.testing.assert_close(
+        dense, torch.zeros_like(dense).scatter(1, ids.long(), weights.float()), rtol=2e-6, atol=1e-7
+    )

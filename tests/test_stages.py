@@ -52,9 +52,7 @@ def eager_combine(p):
 
 
 EAGER = {
-    "route": lambda p: tuple(
-        t if t.dtype == torch.int32 else t.float() for t in reference.route(p.router, p.logits, p.bias)
-    ),
+    "route": lambda p: tuple(t if t.dtype == torch.int32 else t.float() for t in reference.route(**vars(p))),
     "align": reference.align,
     "project": eager_project,
     "lora": eager_lora,

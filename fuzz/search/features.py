@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from moecheck.core.case import FLAGS, LISTED, Case
+from moecheck.core.case import FLAGS, LISTED, Case, unused_fields
 from moecheck.core.case_parts import Split
 from moecheck.core.chunks import CHUNK_TOKENS
 
@@ -19,6 +19,7 @@ def features(case: Case) -> dict[str, str]:
     T, H, I, E, k, split = case.tokens, case.hidden, case.intermediate, case.experts, case.top_k, case.split or Split()
     found = {name: getattr(case, name) for name in (*LISTED, "routing", "values")}
     found |= {name: "yes" if getattr(case, name) else "no" for name in FLAGS}
+    found = {name: value for name, value in found.items() if name not in unused_fields(case.stage)}
     found |= {
         "tokens": _band(T, 0, 1, 2, 16, 64, 256),
         "hidden": _edge(H),
@@ -44,11 +45,7 @@ def features(case: Case) -> dict[str, str]:
     if case.activation_parameters:
         found["activation_parameters"] = "others"
     if case.stage != "layer":
-        found |= {
-            "block_size": _band(case.block_size, 1, 16, 17, 65),
-            "router": case.router,
-            "projection": case.projection,
-        }
+        found |= {"block_size": _band(case.block_size, 1, 16, 17, 65), "projection": case.projection}
     if split.transport != "in-turn":
         found["transport"] = split.transport
     elements = {"a weight": E * H * I, "x": T * H, "the pairs' outputs": T * k * H, "the pairs' activations": T * k * I}

@@ -17,6 +17,7 @@ from moecheck.core.formats.base import USUAL_GROUP, WHOLE_ROW, WeightFormat
 from moecheck.core.formulas import ALL_ACTIVATIONS, FORMULAS
 from moecheck.core.input_quantization import RULES, UNQUANTIZED
 from moecheck.core.parsing import known_fields, parse_json
+from moecheck.core.router import ROUTERS
 
 FORMAT_VERSION = 1
 MAX_TOKENS = 2**24
@@ -31,7 +32,6 @@ INDEX_LAYOUTS = ("int32", "int64", "strided")
 _PLAIN_ONLY_VALUES = ("constant", "positive", "cancelling")
 VALUES = ("unit", "outliers", "heavy_tails", "loud_token", "faint", *_PLAIN_ONLY_VALUES, "exact")
 ROUTINGS = ("uniform", "skewed", "hot", "sparse")
-ROUTERS = ("softmax", "softmax-raw", "sigmoid", "sigmoid-grouped")
 PROJECTIONS = ("gate_up", "down")
 # exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
 LOGIT_SHIFTS = (100, -110)
@@ -157,7 +157,13 @@ class Case:
         words="a block size",
     )
     router: str = declare(
-        "softmax", values=ROUTERS, read_by={"route"}, role="call", draws=ROUTERS, words="with the {} router"
+        "softmax",
+        values=ROUTERS,
+        read_by={"route"},
+        role="call",
+        supports="routers",
+        draws=tuple(ROUTERS),
+        words="with the {} router",
     )
     projection: str = declare(
         "gate_up", values=PROJECTIONS, read_by=_MATMULS, role="call", draws=PROJECTIONS, words="in the {} projection"

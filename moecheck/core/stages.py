@@ -1,7 +1,7 @@
 """The problems of single stages. docs/stages.md says what each must return; alignment has a file of its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.alignment import AlignProblem
 from moecheck.core.case import Case
+from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Projection
 from moecheck.core.router import Router
+from moecheck.core.tensors import require_shape
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,46 @@ class RouteProblem:
     router: Router
     logits: Tensor  # [T, E]
     bias: Tensor | None = None  # [E] float32, which steers the choice only
+    expert_scales: Tensor | None = None  # [E] float32, which multiply the finished weights
+    # Hash routing: a token's experts are `expert_table[token_ids]`, and the logits give only their weights.
+    expert_table: Tensor | None = None  # [vocabulary, k] int32
+    token_ids: Tensor | None = None  # [T] int32
+
+    def __post_init__(self) -> None:
+        require_shape("logits", self.logits, ("T", "E"))
+        T, E = self.logits.shape
+        self.router.check(E, self.bias is not None)
+        for name, tensor in (("the selection bias", self.bias), ("expert_scales", self.expert_scales)):
+            if tensor is not None:
+                require_shape(name, tensor, (E,))
+        if (self.expert_table is None) != (self.token_ids is None):
+            raise InputError("expert_table and token_ids go together")
+        if self.expert_table is not None and self.token_ids is not None:
+            require_shape("expert_table", self.expert_table, ("vocabulary", self.router.top_k))
+            require_shape("token_ids", self.token_ids, (T,))
+            if self.expert_table.is_floating_point() or self.token_ids.is_floating_point():
+                raise InputError("expert_table and token_ids must hold integers")
+            if self.bias is not None or self.router.groups > 1:
+                raise InputError("expert_table makes the choice, so it cannot go with groups or a selection bias")
+
+    @property
+    def hashed_ids(self) -> Tensor | None:
+        """[T, k], under hash routing."""
+        if self.expert_table is None or self.token_ids is None:
+            return None
+        return self.expert_table[self.token_ids.long()].long()
+
+    def select(self, tokens: Tensor | slice) -> "RouteProblem":
+        token_ids = None if self.token_ids is None else self.token_ids[tokens]
+        return replace(self, logits=self.logits[tokens], token_ids=token_ids)
+
+    def check_indices(self) -> None:
+        """Raise if an index points outside its table. This waits for the device."""
+        if self.expert_table is None:
+            return
+        for name, limit in (("token_ids", len(self.expert_table)), ("expert_table", self.logits.shape[1])):
+            if ((getattr(self, name) < 0) | (getattr(self, name) >= limit)).any():
+                raise InputError(f"{name} holds a value outside 0 to {limit - 1}")
 
 
 @dataclass(frozen=True, eq=False)

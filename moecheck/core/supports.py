@@ -9,10 +9,15 @@ from moecheck.core.case import DTYPES, FIELDS, FLAGS, GROUP_SIZES, LISTED, Case,
 from moecheck.core.case_parts import Split
 from moecheck.core.conditions import check_condition, holds
 from moecheck.core.errors import InputError
+from moecheck.core.router import DEFAULT_ROUTERS
 
 DEFAULT_ACTIVATIONS = ("silu", "gelu", "swiglu_oai")
 _ONE_RANK = Split()
-_REFUSALS = {"indices": "{} indices are not supported", "input_quantization": "input_quantization {} is not supported"}
+_REFUSALS = {
+    "indices": "{} indices are not supported",
+    "input_quantization": "input_quantization {} is not supported",
+    "router": "the {} router is not supported",
+}
 _LEAST = {"hidden_multiple": 1, "intermediate_multiple": 1, "max_experts": 1, "max_slots": 0, "max_rank": 1}
 
 
@@ -49,6 +54,7 @@ class Supports:
     input_quantizations: tuple[str, ...] = ("none",)  # the rules that it follows, as `q.input_quantization` has them
     repeated_ids: bool = False  # one expert more than once among a token's
     padded_tokens: bool = False  # tokens that `p.padding` marks, whose rows of `x` are NaN
+    routers: tuple[str, ...] = DEFAULT_ROUTERS  # of a stage that gets logits
 
     def __post_init__(self) -> None:
         for declared in (FIELDS[name] for name in LISTED):

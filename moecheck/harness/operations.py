@@ -30,7 +30,7 @@ _ALIGNMENT = (
 
 def _judge_route(p: RouteProblem, output: Any, precision: Precision) -> Verdict:
     dtype = p.logits.dtype if "routing_weight" in precision.rounds else torch.float32
-    verdict = oracle.judge_routing(p.router, p.logits, output[0], output[1], p.bias, dtype)
+    verdict = oracle.judge_routing(**vars(p), topk_ids=output[0], topk_weights=output[1], dtype=dtype)
     return replace(verdict, cause=verdict.test and f"router {verdict.test}")
 
 

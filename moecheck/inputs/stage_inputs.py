@@ -1,6 +1,7 @@
 """From a case to the problem of its stage. Its tensors are cut from a generated layer."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,29 +13,50 @@ from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.core.problem import Problem, Projection
 from moecheck.core.random_stream import Stream
-from moecheck.core.router import Router
+from moecheck.core.router import ROUTERS, Router
 from moecheck.core.stages import ActivateProblem, CombineProblem, LoraProblem, ProjectProblem, RouteProblem
-from moecheck.inputs.generate import generate, strided
+from moecheck.inputs.generate import generate, inputs, strided
+
+_VOCABULARY = 251
+_VANISHING_LOGIT = -110  # its sigmoid and its softplus are zero in float32
 
 
 def route_problem(case: Case, device: torch.device) -> RouteProblem:
-    """With `relations`, the middle token's logits are NaN."""
+    """With `relations`, the middle token's logits are NaN. With an `eps`, the last of several has no score at all."""
     logits = 2 * _layer(case, device, hidden=case.experts, experts=1, top_k=1).x
-    if case.logit_shift:
-        logits = logits + case.logit_shift
+    if _router(case).eps and case.tokens > 2:
+        logits[-1] = _VANISHING_LOGIT
     if case.relations and case.tokens > 1:
         logits[case.tokens // 2] = torch.nan
-    if case.strided_x:
-        logits = strided(logits)
-    if case.router.startswith("softmax"):
-        return RouteProblem(Router(case.top_k, renormalize=case.router == "softmax"), logits)
-    bias = Stream(case.seed, "router.bias", device).bell(case.experts, std=0.125, dtype=torch.float32)
-    for groups in (8, 4, 2) if case.router == "sigmoid-grouped" else ():
+    return _routing(case, logits)
+
+
+def _routing(case: Case, logits: Tensor) -> RouteProblem:
+    kind, device, E = ROUTERS[case.router], logits.device, case.experts
+    if case.logit_shift:
+        logits = logits + case.logit_shift
+    tensors = {}
+    if kind.has_bias:
+        tensors["bias"] = Stream(case.seed, "router.bias", device).bell(E, std=0.125, dtype=torch.float32)
+    if kind.has_expert_scales:
+        tensors["expert_scales"] = 1 + Stream(case.seed, "router.scales", device).bell(E, std=0.25, dtype=torch.float32)
+    if kind.is_hashed:  # the first token takes the table's last row
+        table = replace(case, tokens=_VOCABULARY, seed=case.seed ^ 1 << 62).at_stage("route")
+        tensors["expert_table"] = inputs(table, device)[1]
+        token_ids = Stream(case.seed, "router.token_ids", device).words(len(logits)) % _VOCABULARY
+        token_ids[:1] = _VOCABULARY - 1
+        tensors["token_ids"] = token_ids.int()
+    return RouteProblem(_router(case), strided(logits) if case.strided_x else logits, **tensors)
+
+
+def _router(case: Case) -> Router:
+    kind = ROUTERS[case.router]
+    for groups in (8, 4, 2) if kind.has_groups else ():
         with contextlib.suppress(InputError):  # the most groups that these sizes allow
-            router = Router(case.top_k, "sigmoid", scale=2.5, groups=groups, top_groups=groups // 2)
-            router.check(case.experts, has_bias=True)
-            return RouteProblem(router, logits, bias)
-    return RouteProblem(Router(case.top_k, "sigmoid", scale=2.5), logits, bias)
+            router = Router(case.top_k, **kind.settings, groups=groups, top_groups=groups // 2)
+            router.check(case.experts, kind.has_bias)
+            return router
+    return Router(case.top_k, **kind.settings)
 
 
 def align_problem(case: Case, device: torch.device) -> AlignProblem:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from moecheck.core.case import FLAGS, LOGIT_SHIFTS, PROJECTIONS, ROUTERS, VALUES, Case, unused_fields
+from moecheck.core.case import FLAGS, LOGIT_SHIFTS, PROJECTIONS, VALUES, Case, unused_fields
 from moecheck.core.case_parts import Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
@@ -24,9 +24,11 @@ from moecheck.core.formats.fp8 import FP8_FORMATS
 from moecheck.core.formulas import FORMULAS
 from moecheck.core.input_quantization import RULES
 from moecheck.core.pins import Pins
+from moecheck.core.router import DEFAULT_ROUTERS
 from moecheck.core.supports import Supports
 from moecheck.fuzz.search.space import Space
 from moecheck.records.result import Result
+from moecheck.runs.standard import at_stage, standard_cases
 
 Changes = dict[str, Any]
 
@@ -78,7 +80,7 @@ def declared_features(supports: Supports) -> list[Trait]:
         changes = {"fp8_activations": True, "weight_format": fp8}
         found.append(Trait("fp8_activations", {"fp8_activations": True}, changes, is_blunt=True))
     found += [Trait(f"{name} indices", {"indices": name}, {"indices": name}) for name in supports.indices]
-    for kind in ("dtype", "weight_format", "activation"):
+    for kind in ("dtype", "weight_format", "activation", "router"):
         found += _kinds(kind, getattr(supports, f"{kind}s"))
     found += _grouped(supports, grouped) + _with_parameters(supports)
     for name in (name for name in supports.input_quantizations if name in RULES):
@@ -99,6 +101,7 @@ def declared_cases(supports: Supports, pins: Pins) -> tuple[Case, ...]:
     alone = [_changed(space, plain, each.changes) for each in features]
     cases = [plain, *filter(None, alone)]
     cases += _covering(space, plain, features, companions, cases)
+    cases += _standard_for_routers(space, plain)
     return tuple(dict.fromkeys((*cases, *_thin(space, plain, features))))
 
 
@@ -142,14 +145,14 @@ def _of_stage(traits: list[Trait], stage: str) -> list[Trait]:
 
 
 def _companions(supports: Supports) -> list[Trait]:
-    kinds = ("dtype", "weight_format", "activation", "ranks")
+    kinds = ("dtype", "weight_format", "activation", "router", "ranks")
     found = [each for each in declared_features(supports) if len(each.changes) == 1 and each.changes.keys() & kinds]
     # Three experts, since a lone token's first may be missing and its second remote.
     found.append(Trait("one token", {"tokens": 1}, {"tokens": 1, "top_k": min(3, supports.max_experts or 3)}, True))
     if supports.stage == "layer":
         found.append(Trait("further calls", {"further_calls": True}, {"relations": True, "calls": (1, 11)}))
     found += _kinds("values", [name for name in VALUES if name not in ("unit", "exact")], is_blunt=True)
-    found += _kinds("router", ROUTERS) + _kinds("projection", PROJECTIONS)
+    found += _kinds("projection", PROJECTIONS)
     found += [Trait(f"logits {n:+}", {"logit_shift": n}, {"logit_shift": n}) for n in LOGIT_SHIFTS]
     return _of_stage(found, supports.stage)
 
@@ -193,6 +196,23 @@ def _covering(
                     case, covered = other, more
         wanted -= covered
         yield case
+
+
+def _standard_for_routers(space: Space, plain: Case) -> Iterator[Case]:
+    """The standard cases go round the default routers. Those that a target leaves out, its own take over.
+
+    Each further router also gets the last standard case of over 64 experts, since tiles of experts change there.
+    """
+    stage, routers = plain.stage, space.supports.routers
+    if "router" in unused_fields(stage):
+        return
+    standard = [each for case in standard_cases(stage) for each in at_stage(case, stage)]
+    wanted = [(case, routers[n % len(routers)]) for n, case in enumerate(standard) if case.router not in routers]
+    wide = [case for case in standard if case.experts > 64][-1]
+    wanted += [(wide, router) for router in routers if router not in DEFAULT_ROUTERS]
+    for case, router in wanted:
+        chosen = vars(case) | {"router": router}
+        yield _with_each(space, plain, [{name: value} for name, value in chosen.items()])
 
 
 def _thin(space: Space, plain: Case, features: list[Trait]) -> Iterator[Case]:

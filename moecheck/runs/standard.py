@@ -1,7 +1,8 @@
 """The cases of `moecheck check`: small enough for the interpreter, and each there for a reason."""
 
-from moecheck.core.case import PROJECTIONS, ROUTERS, Case, unused_fields
+from moecheck.core.case import PROJECTIONS, Case, unused_fields
 from moecheck.core.case_parts import Split
+from moecheck.core.router import DEFAULT_ROUTERS
 
 # Positional fields: tokens, hidden, intermediate, experts, top_k.
 STANDARD_CASES = (
@@ -79,6 +80,7 @@ def at_stage(case: Case, stage: str) -> list[Case]:
         return [case]
     if case.values == "exact" or (stage == "lora" and not case.ranks):
         return []
-    router, block_size = ROUTERS[case.tokens % len(ROUTERS)], (16, 64, 32, 128, 8)[case.tokens % 5]
+    router = DEFAULT_ROUTERS[case.tokens % len(DEFAULT_ROUTERS)]
+    block_size = (16, 64, 32, 128, 8)[case.tokens % 5]
     projections = PROJECTIONS if "projection" not in unused_fields(stage) else PROJECTIONS[:1]
     return [case.at_stage(stage, router=router, block_size=block_size, projection=name) for name in projections]

@@ -15,7 +15,7 @@ _SUPPORTS = optimized.supports(cards.current())
 
 
 def route(p: RouteProblem) -> tuple[Tensor, Tensor]:
-    return optimized.route(p.router, p.logits, p.bias)
+    return optimized.route(**vars(p))
 
 
 def lora(p: LoraProblem) -> Tensor:

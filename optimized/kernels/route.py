@@ -16,6 +16,13 @@ def _best(merit: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """1 + e loses the digits of a small e. Below 2⁻⁶, three terms of the logarithm's series are good to 2⁻²⁰."""
+    e = tl.exp(-tl.abs(x))
+    return tl.where(x > 0, x, 0.0) + tl.where(e < 0.015625, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
+
+
+@triton.jit
 def _keep_best_groups(
     merit: tl.tensor, experts: tl.tensor, E: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
 ) -> tl.tensor:
@@ -38,13 +45,18 @@ def _keep_best_groups(
 def route_kernel(
     logits: tl.tensor,  # [T, E]
     bias: tl.tensor,  # [E] or None
+    expert_scales: tl.tensor,  # [E] or None
+    expert_table: tl.tensor,  # [vocabulary, k] or None
+    token_ids: tl.tensor,  # [T] or None
     topk_ids: tl.tensor,  # [T, k]
     topk_weights: tl.tensor,  # [T, k]
     T: tl.tensor,
     E: tl.tensor,
+    vocabulary: tl.tensor,
     scale: tl.tensor,
+    eps: tl.tensor,
     k: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -55,14 +67,18 @@ def route_kernel(
     tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     experts = tl.arange(0, EXPERTS)[None, :]
     logit = tl.load(logits + tokens * E + experts, (tokens < T) & (experts < E), _OUT).to(tl.float32)
-    if SIGMOID:
-        score = tl.sigmoid(logit)
-        merit = score
-        if bias is not None:
-            merit += tl.load(bias + experts, experts < E, 0.0).to(tl.float32)
-    else:
+    if SCORE == "softmax":
         score = tl.exp(logit - tl.max(logit, 1)[:, None])
         score /= tl.sum(score, 1)[:, None]
+    elif SCORE == "sigmoid":
+        score = tl.sigmoid(logit)
+    else:
+        score = tl.sqrt(_softplus(logit))
+    if bias is not None:
+        merit = score + tl.load(bias + experts, experts < E, 0.0).to(tl.float32)
+    elif GROUPS > 1:
+        merit = score
+    else:  # logits keep apart what a saturated score would not
         merit = logit
     # NaN fails the comparison and ranks last, so a NaN row still gets distinct experts.
     merit = tl.where(experts < E, tl.where(merit > _LOWEST, merit, _LOWEST), _OUT)
@@ -72,13 +88,20 @@ def route_kernel(
     choices = tl.arange(0, CHOICES)[None, :]
     ids = tl.zeros((TOKENS, CHOICES), tl.int32)
     weights = tl.zeros((TOKENS, CHOICES), tl.float32)
+    if expert_table is not None:
+        row = tl.load(token_ids + tokens, tokens < T, -1).to(tl.int64)
     for choice in range(k):
-        at = _best(merit, experts)[1]
+        if expert_table is not None:
+            at = tl.load(expert_table + row * k + choice, (row >= 0) & (row < vocabulary), -1).to(tl.int32)
+        else:
+            at = _best(merit, experts)[1]
         ids = tl.where(choices == choice, at, ids)
         weights = tl.where(choices == choice, tl.sum(tl.where(experts == at, score, 0.0), 1)[:, None], weights)
         merit = tl.where(experts == at, _OUT, merit)
     if RENORMALIZE:
-        weights /= tl.sum(weights, 1)[:, None]
+        weights /= tl.sum(weights, 1)[:, None] + eps
     inside = (tokens < T) & (choices < k)
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids, inside & (ids >= 0) & (ids < E), 0.0).to(tl.float32)
     tl.store(topk_ids + tokens * k + choices, ids, inside)
     tl.store(topk_weights + tokens * k + choices, weights * scale, inside)
