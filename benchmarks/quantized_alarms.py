@@ -17,14 +17,13 @@ from moecheck import Case, InputError, Supports
 from moecheck.core.input_quantization import RULES
 from moecheck.core.pins import Pins
 from moecheck.fuzz.faults.catalog import as_target
-from moecheck.fuzz.faults.full_model import FullStepwise
 from moecheck.fuzz.faults.quantizers import QUANTIZERS
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import case_of_scale
 from moecheck.harness.run_case import prepare_check, try_case
 from moecheck.targets.stock import LINEAR
 
-KERNELS = {name: as_target(layer) for name, layer in (QUANTIZERS | {"stepwise": FullStepwise}).items()}
+KERNELS = {name: as_target(layer) for name, layer in QUANTIZERS.items()}
 KERNELS["stock-linear"] = LINEAR
 
 

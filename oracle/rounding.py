@@ -53,7 +53,7 @@ class Contract:
 
         In float32, x/s, x·(1/s) and x·(448/amax) differ in their last two bits, which decides every exact tie.
         """
-        return max(4 * U32, torch.finfo(self.format_at("input_scaling")).eps / 2)
+        return max(4 * U32, torch.finfo(self.format_at("input_scaling")).eps / 12**0.5)
 
     def drift(self, terms: int, has_fp8_inputs: bool) -> float:
         """The relative bias that summing `terms` products may have, as a standard deviation.

@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import Case, InputError, InputQuantization, Precision, build, expect, judge, reference
+from moecheck import Case, InputError, InputQuantization, build, expect, judge, reference
 from moecheck.core.case_parts import Split
 from moecheck.core.input_quantization import RULES
-from moecheck.core.precision import USUAL_PLACES
 from moecheck.fuzz.faults.catalog import as_target
 from moecheck.fuzz.faults.full_model import Full, FullStepwise
-from moecheck.fuzz.faults.quantizers import QUANTIZERS, ByReciprocals
+from moecheck.fuzz.faults.quantizers import ByReciprocals, InTheDtypeOfX, OnLocalRows, WithFloors
 from moecheck.harness.run_case import run_case
 from moecheck.inputs.generate import calibrated
 from moecheck.targets.stock import LINEAR
@@ -83,7 +82,9 @@ def test_no_arithmetic_of_a_rule_raises_an_alarm(name, device):
     for changes in ({"intermediate": narrow}, {"values": "constant"}, {"values": "faint", "local_experts": (2, 0)}):
         p = build(replace(Case(9, 160, 64, 3, 2, ranks=(4,), input_quantization=name), **changes), device)
         expectation = expect(p)
-        outputs = {"stock": LINEAR(p)} | {kernel: layer(p)(p) for kernel, layer in QUANTIZERS.items()}
+        outputs = {"stock": LINEAR(p)} | {
+            each.__name__: each(p)(p) for each in (ByReciprocals, WithFloors, OnLocalRows)
+        }
         assert {kernel for kernel, output in outputs.items() if not expectation.judge(output, diagnose=False)} == set()
 
 
@@ -128,17 +129,10 @@ def test_a_kernel_that_follows_another_rule_is_told_which(declared, used, words,
     assert words in verdict.explanation
 
 
-def test_a_kernel_that_quantizes_in_16_bits_must_say_so(device):
-    class InBfloat16(Full):
-        def input_scales(self, rule, v):
-            return self.cast(super().input_scales(rule, v)).float()
-
-        def encode(self, rule, v, scales):
-            return rule.encode(self.cast(v / scales).float(), torch.ones_like(scales))
-
-    p = build(Case(32, 256, 256, 2, 1, input_quantization="int8-token"), device)
-    assert judge(p, InBfloat16(p)(p)).looser_contract == "rounding at input_scaling"
-    assert judge(p, InBfloat16(p)(p), Precision({*USUAL_PLACES, "input_scaling"}))
+def test_a_kernel_that_scales_in_16_bits_must_say_so(device):
+    p = build(Case(32, 256, 256, 2, 1, input_quantization="nvfp4"), device)
+    assert judge(p, InTheDtypeOfX(p)(p)).looser_contract == "rounding at input_scaling"
+    assert judge(p, InTheDtypeOfX(p)(p), InTheDtypeOfX.precision)
 
 
 def test_padding_rows_may_hold_anything_but_real_ones_may_not(device):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from moecheck.core.precision import Precision
 from moecheck.core.target import PreparedTarget, Target
 
 _Layer = TypeVar("_Layer", bound=type)
@@ -30,8 +31,9 @@ class Fault:
 
 
 def as_target(layer: Any) -> Target:
-    """It declares no precision contract, so it is judged with the widest default budget."""
-    return PreparedTarget(layer, layer.supports, deterministic=True, memory=getattr(layer, "memory", None))
+    """Unless it needs an unusual precision contract, it is judged with the widest default budget."""
+    precision = getattr(layer, "precision", Precision())
+    return PreparedTarget(layer, layer.supports, precision, deterministic=True, memory=getattr(layer, "memory", None))
 
 
 FAULTS: dict[str, Fault] = {}

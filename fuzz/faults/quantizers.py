@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.input_quantization import InputQuantization
+from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.fuzz.faults.full_model import Full, FullStepwise
 from moecheck.fuzz.faults.model import Batch, Model
 
@@ -34,6 +35,20 @@ class WithFloors(FullStepwise):
         return rule.scales(rule.amax(v).clamp(min=1 / 512 if rule.codes in ("fp8", "fnuz") else 0))
 
 
+class InTheDtypeOfX(FullStepwise):
+    """As a library that only imitates quantization: the scale and the quotient are of that dtype too."""
+
+    rounds = FullStepwise.rounds | {"input_scaling"}
+    precision = Precision({*USUAL_PLACES, "input_scaling"})
+
+    def input_scales(self, rule: InputQuantization, v: Tensor) -> Tensor:
+        scales = super().input_scales(rule, v)
+        return scales if rule.has_power_of_two_scales else self.round("input_scaling", scales)
+
+    def encode(self, rule: InputQuantization, v: Tensor, scales: Tensor) -> Tensor:
+        return rule.encode(self.round("input_scaling", v / scales.clamp(min=1e-30)), torch.ones_like(scales))
+
+
 class OnLocalRows(Full):
     """Takes a scale for the whole batch over the rows that its own experts get."""
 
@@ -46,5 +61,6 @@ class OnLocalRows(Full):
 QUANTIZERS: dict[str, type[Model]] = {
     "by-reciprocals": ByReciprocals,
     "with-floors": WithFloors,
+    "in-the-dtype-of-x": InTheDtypeOfX,
     "on-local-rows": OnLocalRows,
 }

@@ -10,8 +10,8 @@ from moecheck.oracle.subject import Subject
 
 Rules = tuple[InputQuantization | None, InputQuantization | None]  # of x, and of the hidden values
 
-# Under the right rule only flipped codes are left, which are at most half as large as the difference between rules.
-_LEFT_AT_MOST = 1 / 4
+# Of Σz². A wrong rule adds its own noise to the kernel's, and the right one leaves only rounding and flipped codes.
+_LEFT_AT_MOST = 0.6
 
 
 def likeliest_rule(e: Evidence) -> tuple[str, Subject] | None:
