@@ -255,7 +255,8 @@ def _weight_decodings(e: Evidence) -> Iterator[Explanation]:
 def _short_sums(e: Evidence) -> Iterator[Explanation]:
     p = e.problem
     for tile in _TILES:
-        if p.projections and (p.hidden % tile or p.intermediate % tile):
+        # With no whole tile, a product is just missing, which has many other causes.
+        if p.projections and tile <= min(p.hidden, p.intermediate) and (p.hidden % tile or p.intermediate % tile):
             output = outputs(p, _Altered({}, tile))[:, 0]
             yield Explanation("inputs missing", f"The matmuls stop at the last whole tile of {tile} inputs.", output)
         if tile < p.rank:
