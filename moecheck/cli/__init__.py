@@ -12,6 +12,7 @@ from moecheck.core.errors import InputError
 _COMMANDS = {
     "check": ("check", "Judge a target on standard cases or a model's layer."),
     "fuzz": ("fuzz", "Search for bugs, and shrink what fails."),
+    "audit": ("audit", "Judge a running model against its files."),
     "replay": ("check", "Run a saved case again."),
     "report": ("report", "Report on a run, or compare it with a baseline."),
     "compare": ("report", "Judge two git revisions, and report the difference."),

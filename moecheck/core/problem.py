@@ -5,6 +5,7 @@ T tokens, E experts, k experts a token, H hidden size, I intermediate size, L ad
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -292,6 +293,18 @@ class Problem:
 
     def to(self, device: torch.device | str) -> "Problem":
         return self.map(lambda tensor: tensor.to(device))
+
+    def save(self, path: Path | str) -> None:
+        """As safetensors, with the formula in the metadata. `moecheck replay` takes the file."""
+        from moecheck.core.saved_call import SavedCall
+
+        SavedCall(self).save(path)
+
+    @staticmethod
+    def load(path: Path | str) -> "Problem":
+        from moecheck.core.saved_call import SavedCall
+
+        return SavedCall.load(path).problem
 
     def check_indices(self) -> None:
         """Raise if an index points outside its table. Unlike the checks of shape, this waits for the device."""

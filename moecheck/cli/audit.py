@@ -1,0 +1,90 @@
+"""`moecheck audit`."""
+
+import math
+import shlex
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+from typer import Option
+
+from moecheck.cli.display import console, plain, say, status_text
+from moecheck.cli.options import Device
+from moecheck.core.case import DTYPES
+from moecheck.core.errors import InputError
+
+if TYPE_CHECKING:
+    from moecheck.engines.calls import CallResult
+    from moecheck.engines.watching import Seen
+
+_ENGINES = ("transformers",)
+_PROMPT = "A kernel is right only when every token, expert and adapter gives the answer that the formula gives."
+_DECADE = 8  # characters of the picture, which runs from a tenth of the budget to a thousand times it
+
+
+def audit(
+    model: Annotated[str, Option(help="A checkpoint's folder or hub id.")],
+    engine: Annotated[str, Option(help=", ".join(_ENGINES))] = "transformers",
+    adapter: Annotated[list[str] | None, Option(help="A PEFT adapter's folder. Repeatable.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="Text for the model. Repeatable.")] = None,
+    back_end: Annotated[
+        str | None, Option(help="The engine's name for its experts' kernel, such as grouped_mm.")
+    ] = None,
+    dtype: Annotated[str, Option(help=", ".join(DTYPES))] = "bfloat16",
+    tokens: Annotated[int, Option(min=1, max=1024, help="Judged of each call.")] = 16,
+    device: Device = "auto",
+    out: Annotated[Path | None, Option(help="A folder for the results and the failing calls.")] = None,
+) -> None:
+    """Start an engine, run the prompts with each adapter and with none, and judge its MoE calls against the files."""
+    for option, value, known in (("--engine", engine, _ENGINES), ("--dtype", dtype, DTYPES)):
+        if value not in known:
+            raise InputError(f"{option} must be one of {', '.join(known)}; got {value!r:.60}")
+
+    from moecheck.core.case_parts import AdapterFile
+    from moecheck.core.dtypes import TORCH_DTYPES
+    from moecheck.engines import transformers
+    from moecheck.engines.files import ModelFiles
+    from moecheck.engines.watching import watch
+    from moecheck.inputs.capture import tokenize
+    from moecheck.inputs.checkpoint import Checkpoint
+    from moecheck.system.device import pick_device
+
+    adapters = adapter or []
+    ModelFiles(model, [AdapterFile(path, 0) for path in adapters])  # what cannot be judged is refused before loading
+    prompts = [tokenize(Checkpoint(model), text) for text in prompt or [_PROMPT]]
+    network = transformers.load(model, adapters, TORCH_DTYPES[dtype], pick_device(device), back_end)
+    folder = out or Path(tempfile.mkdtemp(prefix="moecheck-"))
+    with watch(network, model, adapters, folder, tokens, calls=(len(prompts) + 1) * (len(adapters) + 1)) as seen:
+        transformers.run(network, prompts)
+    _show(seen)
+    raise typer.Exit(1 if seen.first_failure is not None else 0 if seen else 2)
+
+
+def _show(seen: "Seen") -> None:
+    say(f"layer  {'status':<13}{'budget':>7}  {'0.1':<{_DECADE}}{'1':<{_DECADE}}{'10':<{_DECADE}}100", "dim")
+    for layer in sorted({each.layer for each in seen.results}):
+        own = [each for each in seen.results if each.layer == layer]
+        console.print(_row(max(own, key=lambda each: (each.status == "fail", not each, each.budget_used or 0))))
+    say()
+    if (first := seen.first_failure) is not None:
+        say(f"Layer {first.layer}, on {first.tokens} tokens with {', '.join(first.adapters) or 'no adapter'}:")
+        say(f"  {first.reason}")
+        if first.file:
+            say(f"  {shlex.join(['moecheck', 'replay', str(first.file)])}")
+            say("  That file holds some of your weights and activations.\n")
+    word, colour = (
+        ("FAIL", "bold red") if first is not None else ("PASS", "bold green") if seen else ("NO PASS", "bold yellow")
+    )
+    console.print(Text.assemble((word, colour), plain(f"  {seen}")))
+
+
+def _row(result: "CallResult") -> Text:
+    used = result.budget_used or 0
+    length = round(_DECADE * min(4, math.log10(max(used, 0.1) * 10)))
+    bar = ("█" * length).ljust(_DECADE)[:_DECADE] + "│" + "█" * (length - _DECADE)
+    figure = f"{used:.2f}" if used < 100 else f"{min(used, 99999):.0f}"
+    return Text.assemble(
+        f"{result.layer:>5}  ", status_text(result.status, 13), f"{figure:>7}  {bar} {result.side}".rstrip()
+    )

@@ -1,0 +1,1 @@
+"""Judging the MoE calls of a running model against its checkpoint and adapter files."""
