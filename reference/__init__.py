@@ -1,6 +1,7 @@
 """The layer as a formula: plain PyTorch in float64, one expert at a time."""
 
 from moecheck.reference.aligning import align
+from moecheck.reference.block import block, masked_experts
 from moecheck.reference.experts import activate, combine, layer, local_ids, project, token_slots
 from moecheck.reference.mxfp4 import dequantize
 from moecheck.reference.quantizing import quantized
@@ -12,11 +13,13 @@ __all__ = [
     "activate",
     "adapter_terms",
     "align",
+    "block",
     "combine",
     "combine_local",
     "dequantize",
     "layer",
     "local_ids",
+    "masked_experts",
     "project",
     "project_pairs",
     "quantized",

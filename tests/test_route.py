@@ -20,6 +20,7 @@ from moecheck import (
 from moecheck.core import router as kinds
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
+from moecheck.fuzz.faults.in_block import route_in
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import numbered_case
 from moecheck.harness.run_case import run_case
@@ -103,23 +104,7 @@ def routing(name, tokens=50, **changes):
 
 
 def eager_router(p):
-    """Rounds every step to the dtype of the logits, and takes the softplus in the plainest way."""
-    router, logits = p.router, p.logits
-    scores = logits.softmax(1) if router.score == "softmax" else logits.sigmoid()
-    if router.score == "sqrt_softplus":
-        scores = torch.where(logits > 20, logits, (1 + logits.float().exp()).log().to(logits.dtype)).sqrt()
-    merit = scores if p.bias is None else scores + p.bias.to(scores.dtype)
-    if router.groups > 1:
-        by_group = merit.unflatten(1, (router.groups, -1))
-        best = by_group.topk(2).values.sum(2).topk(router.top_groups).indices
-        is_kept = torch.zeros_like(by_group[:, :, 0], dtype=torch.bool).scatter_(1, best, True)
-        merit = by_group.masked_fill(~is_kept[:, :, None], -torch.inf).flatten(1)
-    ids = (logits if router.score == "softmax" else merit).topk(router.top_k).indices
-    ids = ids if p.expert_table is None else p.hashed_ids
-    weights = scores.gather(1, ids)
-    if router.renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + router.eps)
-    return ids, weights * router.scale * (1 if p.expert_scales is None else p.expert_scales[ids].to(scores.dtype))
+    return route_in(p.logits.dtype, p)
 
 
 @pytest.mark.parametrize("name", kinds.ROUTERS)

@@ -11,6 +11,7 @@ from moecheck import Case, InputError, Precision, Stage, Supports, Verdict, buil
 from moecheck.core.case import STAGES
 from moecheck.core.pins import Pins
 from moecheck.core.target import FunctionTarget
+from moecheck.fuzz.faults import in_block, in_masked
 from moecheck.fuzz.shrinking import shrink
 from moecheck.fuzz.strategies import cases
 from moecheck.harness.loading import as_target
@@ -58,6 +59,8 @@ EAGER = {
     "lora": eager_lora,
     "activate": lambda p: p.activation(p.gate, p.up),
     "combine": eager_combine,
+    "block": lambda p: in_block.EagerBlock(p)(p),
+    "masked": lambda p: in_masked.StepwiseMasked(p)(p),
 }
 
 

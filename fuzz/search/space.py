@@ -41,6 +41,7 @@ _TOP_K = (1, 2, 2, 3, 4, 5, 6, 7, 8, 10, 16)
 _SLOTS = (0, 0, 1, 1, 2, 2, 3, 4, 6, 8, 31, 32)
 _RANKS = (8, 1, 2, 3, 4, 15, 16, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256)
 _ODDS_OF_OWN = 6  # a target's own activation is drawn twice as often as a built-in one
+_PADDING_DISCOUNT = 8  # the masked layout's padding is only copied, and not judged
 _SEEDS = range(2**16)
 _NOT_IN_PROBES = ("activation", "bias", "ranks", "zero_points", "input_quantization", "weight_on_input", "calls")
 
@@ -140,7 +141,8 @@ def _work(case: Case) -> tuple[int, ...]:
         return T * k * E * (case.slots + 1), E, 1, T * k, 1
     width = k * I + case.shared_intermediate
     groups = min(E * (case.slots + 1), T * k) * split.tp * (1 + case.relations) + case.slots * split.world
-    return T * H * width, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width), groups
+    padding = E * H // _PADDING_DISCOUNT if case.stage == "masked" else 0
+    return T * H * width, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width, padding), groups
 
 
 class _Draft:
@@ -247,7 +249,7 @@ class _Draft:
         if self._scale != "huge":
             self._choose("routing", FIELDS["routing"].draws)
         self._choose_values([each for each in FIELDS["values"].draws if not light or each in VALUES[:3]])
-        if self._supports.shared_expert and self._pick("shared", RARELY):
+        if self._supports.shared_expert and (case.shared_gate or self._pick("shared", RARELY)):
             self._choose_size("shared_intermediate", (case.intermediate, 2 * case.intermediate, 32, 48))
         if case.calls:
             lengths = self._pins.tokens or (case.tokens, 0, 1, 2 * case.tokens + 1, case.tokens // 2, 17, 65)

@@ -26,7 +26,7 @@ MAX_RANK = 256
 MAX_CALLS = 16
 MAX_EXACT_TOP_K = 10
 
-STAGES = ("route", "align", "lora", "project", "activate", "combine")
+STAGES = ("route", "align", "lora", "project", "activate", "combine", "block", "masked")
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 INDEX_LAYOUTS = ("int32", "int64", "strided")
 _PLAIN_ONLY_VALUES = ("constant", "positive", "cancelling")
@@ -42,8 +42,12 @@ _STAGE_NAME = re.compile(r"[a-z][\w-]{0,39}")
 _WHOLE = {"layer", OWN_STAGE}
 _ALL = _WHOLE | set(STAGES)
 _ROUTED = _ALL - {"route", "activate"}
+_GIVEN_IDS = _ROUTED - {"block", "masked"}
+_ROUTERS = {"route", "block"}
+_EXPERTS = _WHOLE | {"block", "masked"}
+_SUMMED = _WHOLE | {"block"}
 _MATMULS = {"lora", "project"}
-_ADAPTED = _WHOLE | {"align", "lora"}
+_ADAPTED = _EXPERTS | {"align", "lora"}
 
 
 def _opt_in(name: str, words: str, **more: Any) -> Any:
@@ -56,9 +60,9 @@ class Case:
     """The recipe for one `Problem`. docs/cases.md describes each field, and `Declaration` what is declared of it."""
 
     tokens: int = declare(values=between(0, MAX_TOKENS), read_by=_ALL, words="T")
-    hidden: int = declare(values=between(1, 2**17), read_by=_WHOLE | _MATMULS | {"combine"}, words="H", option="H")
+    hidden: int = declare(values=between(1, 2**17), read_by=_EXPERTS | _MATMULS | {"combine"}, words="H", option="H")
     intermediate: int = declare(
-        values=between(1, 2**17), read_by=_WHOLE | _MATMULS | {"activate"}, words="I", option="I"
+        values=between(1, 2**17), read_by=_EXPERTS | _MATMULS | {"activate"}, words="I", option="I"
     )
     experts: int = declare(values=between(1, 2**16), read_by=_ROUTED | {"route"}, words="E", option="E")
     top_k: int = declare(values=between(1, 64), read_by=_ROUTED | {"route"}, words="k", option="k")
@@ -75,7 +79,7 @@ class Case:
     weight_format: str = declare(
         "plain",
         values=WEIGHT_FORMATS,
-        read_by=_WHOLE | {"project"},
+        read_by=_EXPERTS | {"project"},
         role="layer",
         supports="weight_formats",
         draws=[name for name, each in WEIGHT_FORMATS.items() for _ in range(each.odds)],
@@ -86,14 +90,14 @@ class Case:
         "silu",
         values=ALL_ACTIVATIONS,
         also=OWN_NAME,
-        read_by=_WHOLE | _MATMULS | {"activate"},
+        read_by=_EXPERTS | _MATMULS | {"activate"},
         role="layer",
         supports="activations",
         draws=[name for name in ALL_ACTIVATIONS for _ in range(3 if is_gated(name) else 1)],
         words="with {}",
         option=", ".join(ALL_ACTIVATIONS),
     )
-    bias: bool = _opt_in("bias", "with biases", read_by=_WHOLE | {"project"}, role="layer", draws=(False, True))
+    bias: bool = _opt_in("bias", "with biases", read_by=_EXPERTS | {"project"}, role="layer", draws=(False, True))
     ranks: tuple[int, ...] = declare((), read_by=_ADAPTED)
     disabled: tuple[int, ...] = declare((), read_by=_ADAPTED)
     assignment: str = declare(
@@ -115,7 +119,7 @@ class Case:
         draws=("unit",) * 11 + (*VALUES, "heavy_tails"),
         words="with {} values",
     )
-    local_experts: tuple[int, ...] | None = declare(None, read_by=_ROUTED)
+    local_experts: tuple[int, ...] | None = declare(None, read_by=_ROUTED - {"masked"})
     tp_size: int = declare(1, values=between(1, 1024))
     tp_rank: int = declare(0)
     seed: int = declare(0, values=between(0, 2**63 - 1), read_by=_ALL)
@@ -123,29 +127,29 @@ class Case:
     fp8_activations: bool = _opt_in(
         "fp8_activations",
         "with FP8 activations",
-        read_by=_WHOLE | {"project"},
+        read_by=_EXPERTS | {"project"},
         draws=(False, True),
         option="With FP8 weights.",
     )
     indices: str = declare(
         "int32",
         values=INDEX_LAYOUTS,
-        read_by=_ROUTED,
+        read_by=_GIVEN_IDS,
         role="call",
         supports="indices",
         draws=("int32", *INDEX_LAYOUTS),
         words="with {} indices",
     )
     relations: bool = declare(False, values=bool, read_by={"layer", "route"}, role="call")
-    weight_on_input: bool = _opt_in("weight_on_input", "with the routing weight on the input")
-    shared_intermediate: int = declare(0, values=between(0, 2**17), words="a shared expert's I")
-    negative_ids: bool = _opt_in("negative_ids", "with expert ids of -1", read_by=_ROUTED)
-    strided_x: bool = _opt_in("strided_x", "with a strided input", read_by=_WHOLE | {"route"})
-    calls: tuple[int, ...] = declare((), read_by={"layer"})
+    weight_on_input: bool = _opt_in("weight_on_input", "with the routing weight on the input", read_by=_SUMMED)
+    shared_intermediate: int = declare(0, values=between(0, 2**17), read_by=_SUMMED, words="a shared expert's I")
+    negative_ids: bool = _opt_in("negative_ids", "with expert ids of -1", read_by=_GIVEN_IDS)
+    strided_x: bool = _opt_in("strided_x", "with a strided input", read_by=_SUMMED | {"route"})
+    calls: tuple[int, ...] = declare((), read_by={"layer", "block", "masked"})
     split: Split | None = declare(None, read_by={"layer"})
     past_limit: bool = declare(False, values=bool, read_by=_ROUTED | {"route"}, role="call")
-    shared_a: bool = _opt_in("shared_a", "with one A for gate and up")
-    shared_factors: bool = _opt_in("shared_factors", "with factors that experts share")
+    shared_a: bool = _opt_in("shared_a", "with one A for gate and up", read_by=_SUMMED)
+    shared_factors: bool = _opt_in("shared_factors", "with factors that experts share", read_by=_SUMMED)
     adapters: tuple[AdapterFile, ...] = declare(())
     stage: str = declare("layer", read_by=_ALL)
     block_size: int = declare(
@@ -159,7 +163,7 @@ class Case:
     router: str = declare(
         "softmax",
         values=ROUTERS,
-        read_by={"route"},
+        read_by=_ROUTERS,
         role="call",
         supports="routers",
         draws=tuple(ROUTERS),
@@ -169,12 +173,12 @@ class Case:
         "gate_up", values=PROJECTIONS, read_by=_MATMULS, role="call", draws=PROJECTIONS, words="in the {} projection"
     )
     logit_shift: int = declare(
-        0, values=between(-1000, 1000), read_by={"route"}, role="call", draws=(0, 0, 0, *LOGIT_SHIFTS)
+        0, values=between(-1000, 1000), read_by=_ROUTERS, role="call", draws=(0, 0, 0, *LOGIT_SHIFTS)
     )
     group_size: int = declare(
         USUAL_GROUP,
         values=between(WHOLE_ROW, 2**17),
-        read_by=_WHOLE | {"project"},
+        read_by=_EXPERTS | {"project"},
         role="layer",
         supports="group_sizes",
         draws=GROUP_SIZES,
@@ -182,13 +186,13 @@ class Case:
         option="Of INT4 and INT8 weights; -1 for a whole row.",
     )
     zero_points: bool = _opt_in(
-        "zero_points", "with zero points", read_by=_WHOLE | {"project"}, role="layer", draws=(False, True)
+        "zero_points", "with zero points", read_by=_EXPERTS | {"project"}, role="layer", draws=(False, True)
     )
-    activation_parameters: tuple[float, ...] = declare((), read_by=_WHOLE | {"activate"}, role="layer")
+    activation_parameters: tuple[float, ...] = declare((), read_by=_EXPERTS | {"activate"}, role="layer")
     input_quantization: str = declare(
         UNQUANTIZED,
         values=(UNQUANTIZED, *RULES),
-        read_by=_WHOLE | {"project"},
+        read_by=_EXPERTS | {"project"},
         role="call",
         supports="input_quantizations",
         draws=(UNQUANTIZED, *RULES),
@@ -196,8 +200,9 @@ class Case:
         words="with inputs quantized as {}",
         option=", ".join((UNQUANTIZED, *RULES)),
     )
-    repeated_ids: bool = _opt_in("repeated_ids", "with an expert twice in a token", read_by=_ROUTED)
-    padded_tokens: bool = _opt_in("padded_tokens", "with padding tokens of NaN")
+    repeated_ids: bool = _opt_in("repeated_ids", "with an expert twice in a token", read_by=_GIVEN_IDS)
+    padded_tokens: bool = _opt_in("padded_tokens", "with padding tokens of NaN", read_by=_SUMMED)
+    shared_gate: bool = _opt_in("shared_gate", "with a gate on the shared expert", read_by={"block"})
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -21,6 +21,14 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Batching:
+    """How a problem is made of some of its tokens, and where their results then are."""
+
+    select: Callable[[Any, torch.Tensor], Any]  # takes ascending indices, which may repeat
+    rows: Callable[[Any, Any], list[torch.Tensor]]  # from a problem and a right output to what is judged, as [T, ...]
+
+
+@dataclass(frozen=True)
 class Operation:
     name: str
     outputs: tuple[Output, ...]  # in the order in which a target returns them; none if its judge takes any object
@@ -29,6 +37,8 @@ class Operation:
     # returns a `Verdict`.
     expect: Callable[[Any, Precision], Callable[..., Any]]
     reference: str = ""  # the function of the reference that answers it
+    batching: Batching | None = None  # None if tokens have no results of their own
+    later_problem: Callable[[Case, Any, int], Any] | None = None  # of a stage that takes `Case.calls`
 
     def malformed(self, returned: Any) -> str:
         """A sentence, if several outputs are due and `returned` does not hold them. A judge checks their shapes."""

@@ -55,6 +55,7 @@ class Supports:
     repeated_ids: bool = False  # one expert more than once among a token's
     padded_tokens: bool = False  # tokens that `p.padding` marks, whose rows of `x` are NaN
     routers: tuple[str, ...] = DEFAULT_ROUTERS  # of a stage that gets logits
+    shared_gate: bool = False  # of a block: `p.shared_gate` may weight its shared expert
 
     def __post_init__(self) -> None:
         for declared in (FIELDS[name] for name in LISTED):

@@ -1,7 +1,9 @@
 """The code under test, and what it may say about itself."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -19,22 +21,23 @@ _OTHER_NAMES = {
     "matmul": "project",
     "activation": "activate",
     "sum": "combine",
+    "batched": "masked",
 }
 
 
 class Layer(Protocol):
     """For diagnosis it may also have `intermediates(p)`, giving any of gate, up, hidden and down as [T, k, width]."""
 
-    def __call__(self, p: Problem) -> Tensor:
+    def __call__(self, p: Any) -> Tensor:
         """The output for the tokens, routing and slots of `p`, with the weights that the layer holds."""
 
-    def set_adapters(self, p: Problem) -> None:
+    def set_adapters(self, p: Any) -> None:
         """Take the adapters of `p` for the calls that follow."""
 
 
 @runtime_checkable
 class Target(Protocol):
-    """It may also have `memory(case)`, `stage`, `notes`, `devices` and `source`, as `PreparedTarget` has."""
+    """It may also have `memory(case)`, `stage` and the other fields of `PreparedTarget`."""
 
     @property
     def supports(self) -> Supports: ...
@@ -54,7 +57,7 @@ class Target(Protocol):
 class FunctionTarget:
     """A plain function as a target. It keeps no state, so it is its own layer."""
 
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
     supports: Supports = Supports()
     precision: Precision = Precision()
     deterministic: bool = False
@@ -63,9 +66,12 @@ class FunctionTarget:
     notes: tuple[str, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda")
     source: str | None = None
+    batch_invariant: bool = False
+    tactics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         _name_stage(self)
+        _check_promises(self, self.function)
 
     def prepare(self, p: Problem) -> Layer:
         return self
@@ -81,7 +87,7 @@ class FunctionTarget:
 class PreparedTarget:
     """A target made of a `prepare` function, such as a layer's class."""
 
-    prepare: Callable[[Any], Layer]
+    prepare: Callable[..., Layer]
     supports: Supports = Supports()
     precision: Precision = Precision()
     deterministic: bool = False
@@ -90,9 +96,44 @@ class PreparedTarget:
     notes: tuple[str, ...] = ()  # shown with its results: which library it calls, and what cannot run here
     devices: tuple[str, ...] = ("cpu", "cuda")  # on any other it is refused before a case runs
     source: str | None = None  # a file of the library that it wraps, whose commit a run then records
+    batch_invariant: bool = False  # a token's bits are the same in any batch
+    # Other ways to run it, by name: keyword arguments of `prepare`, or of a plain function. Each is judged too.
+    tactics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         _name_stage(self)
+        _check_promises(self, self.prepare)
+
+
+def with_tactic(target: Any, name: str) -> Target:
+    """The target that always runs in that way."""
+    arguments = target.tactics[name]
+    if isinstance(target, FunctionTarget):
+        return replace(target, function=functools.partial(target.function, **arguments), tactics={})
+    declared = {each.name: getattr(target, each.name) for each in fields(PreparedTarget) if hasattr(target, each.name)}
+    return replace(PreparedTarget(**declared), prepare=functools.partial(target.prepare, **arguments), tactics={})
+
+
+def _check_promises(target: FunctionTarget | PreparedTarget, entry: Callable[..., Any]) -> None:
+    if target.batch_invariant and (isinstance(target.stage, Stage) or target.supports.stage == "align"):
+        raise InputError(f"batch_invariant needs a result for each token; the {target.supports.stage} stage has none")
+    if not isinstance(target.tactics, Mapping) or not all(
+        isinstance(name, str) and name and isinstance(arguments, Mapping) for name, arguments in target.tactics.items()
+    ):
+        example = '{"small": {"block_m": 16}}'
+        raise InputError(f"tactics must map names to keyword arguments, as in {example}; got {target.tactics!r:.60}")
+    if not target.tactics:
+        return
+    try:
+        signature = inspect.signature(entry)
+    except ValueError:  # an extension's function has none
+        return
+    calls: dict[str, dict[str, Any]] = {"with a problem alone, as its own choice of tactic": {}}
+    for words, arguments in (calls | {f"with the tactic {n!r}": dict(a) for n, a in target.tactics.items()}).items():
+        try:
+            signature.bind(None, **arguments)
+        except TypeError as error:
+            raise InputError(f"the target cannot be called {words}: {error}") from None
 
 
 def _name_stage(target: FunctionTarget | PreparedTarget) -> None:

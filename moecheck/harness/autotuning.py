@@ -31,6 +31,7 @@ class Sweep:
 
     def __init__(self) -> None:
         self.on_new_round: Callable[[], None] = lambda: None
+        self.on_tactic: Callable[[str], None] = lambda name: None  # as one begins, and with no name as it ends
         self.may_rotate = False
         self.in_round: dict[str, list[str]] = defaultdict(list)  # the configs that each kernel ran with
         self._active = self._interpreted = False

@@ -87,7 +87,7 @@ def kept(output: Any, guarded: Guarded) -> Any:
     """
     padding = getattr(guarded.problem, "padding", None)
     if padding is not None and isinstance(output, Tensor) and output.shape == guarded.problem.x.shape:
-        output = output.masked_fill(padding[:, None].to(output.device), 0)
+        output = output.masked_fill(padding[..., None].to(output.device), 0)
 
     def fetch(tensor: Tensor) -> Tensor:
         if tensor.device.type != guarded.device.type or guarded.device.index not in (None, tensor.device.index):

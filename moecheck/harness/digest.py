@@ -1,6 +1,7 @@
 """A short name for the bits of a target's outputs, so that two runs can be compared without keeping them."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,3 +20,7 @@ def digest(outputs: Any, earlier: str | None = None) -> str | None:
         for piece in tensor.reshape(-1).split(_PIECE_ELEMENTS) if tensor.numel() else ():
             state.update(torch.empty(len(piece), dtype=piece.dtype).copy_(piece).view(torch.uint8).numpy().data)
     return state.hexdigest()[:16] if tensors else None
+
+
+def joined(digests: Iterable[str | None]) -> str:
+    return hashlib.sha256(" ".join(each or "" for each in digests).encode()).hexdigest()[:16]

@@ -15,7 +15,7 @@ from moecheck.harness.digest import digest
 from moecheck.harness.further_calls import Call, further_calls, sequence_calls
 from moecheck.harness.guards import Guarded
 from moecheck.harness.locating import with_place
-from moecheck.harness.operation_check import OperationCheck
+from moecheck.harness.operation_check import STALE, OperationCheck
 from moecheck.oracle import Verdict
 from moecheck.oracle.diagnosis.location import first_departure
 from moecheck.system.graphs import capture, waits_for_device
@@ -75,10 +75,9 @@ class LayerCheck(OperationCheck):
         verdict = replace(verdict, reason=reason, cause=call.cause or verdict.cause, looser_contract="")
         with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
             if self._judged_call(target, call, one_call(target, call.given, self.device, self.clock)).status != "fail":
-                stale = "A newly prepared layer gets it right: something old is kept."
-                explanation = stale if verdict.sampled else f"{verdict.explanation} {stale}"
+                explanation = STALE if verdict.sampled else f"{verdict.explanation} {STALE}"
                 return replace(
-                    verdict, reason=f"{reason} {stale}", cause="stale state", explanation=explanation.strip()
+                    verdict, reason=f"{reason} {STALE}", cause="stale state", explanation=explanation.strip()
                 )
         return verdict
 

@@ -20,6 +20,8 @@ _BUILT_IN = {
         f"optimized-{stage}": f"moecheck.targets.optimized_stages:{stage.upper()}"
         for stage in ("route", "align", "lora", "activate", "combine")
     },
+    "optimized-block": "moecheck.targets.optimized_calls:BLOCK",
+    "optimized-masked": "moecheck.targets.optimized_calls:MASKED",
     "torch-loop": "moecheck.targets.torch_loop:TARGET",
     "stock-linear": "moecheck.targets.stock:LINEAR",
     "stock-grouped-mm": "moecheck.targets.stock:GROUPED_MM",
@@ -87,11 +89,18 @@ def as_target(thing: Any) -> Target:
         except Exception as error:
             raise InputError(f"making a {thing.__name__} raised {type(error).__name__}: {error}") from error
     declared: dict[str, Any] = {}
-    for name, kind in (("supports", Supports), ("precision", Precision), ("deterministic", bool)):
+    for name, kind in (
+        ("supports", Supports),
+        ("precision", Precision),
+        ("deterministic", bool),
+        ("batch_invariant", bool),
+    ):
         if (value := getattr(thing, name, None)) is not None:
             if not isinstance(value, kind):
                 raise InputError(f"a target's {name} must be a {kind.__name__}; got {value!r:.60}")
             declared[name] = getattr(thing, name)
+    if (tactics := getattr(thing, "tactics", None)) is not None:
+        declared["tactics"] = tactics
     if callable(getattr(thing, "memory", None)):
         declared["memory"] = thing.memory
     declared["stage"] = getattr(thing, "stage", None) or "layer"

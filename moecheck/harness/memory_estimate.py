@@ -37,14 +37,14 @@ def is_light(case: Case) -> bool:
     """
     T, H, I = max((case.tokens, *case.calls)), case.hidden, case.intermediate
     width = case.top_k * (I + 2 * case.rank) + case.shared_intermediate
-    rows = T * case.top_k * max(H, I, case.rank)
+    rows = T * _rows_a_token(case) * max(H, I, case.rank)
     return T * H * width <= 2**25 and rows <= 2**16 and case.weight_bytes + _adapter_bytes(case) <= 2**26
 
 
 def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] | None = None) -> int:
     """For the problem, its guarded copy, the target and the oracle, beyond what an idle worker holds."""
     T, need = max((case.tokens, *case.calls)), (target_need or usual_need)(_one_rank(case))
-    rows = T * case.hidden * case.item_bytes
+    rows = T * case.hidden * case.item_bytes * (case.experts if case.stage == "masked" else 1)
     held = _layer_bytes(case) + rows * (1 + case.strided_x)
     # The target gets a copy. Later calls bring more, and relations bring other adapters too.
     copies = held * (1 + bool(case.calls) + 2 * case.relations) + 2 * _adapter_bytes(case) * case.relations
@@ -63,8 +63,22 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         judging = copies + packed + max(need - packed, _oracle_bytes(case, T, device_type))
     if case.stage != "layer":  # its output has a row for each pair, whose truth, σ and z are all held in float64
         judging += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
+    if case.stage == "block":  # the router's bounds, and the terms that the fit of its weights holds at once
+        judging += 96 * T * case.experts + 48 * min(BUDGET_ELEMENTS[device_type], _fitted_elements(case, T))
+    elif case.stage == "masked":  # the output's copies
+        judging += 3 * rows
     peak = max(_building_bytes(case, T, device_type), held + 2 * rows + judging)
     return int(_FIXED + peak * (_HOST_SLACK if device_type == "cpu" else 1))
+
+
+def _rows_a_token(case: Case) -> int:
+    """The masked layout has room for every token with every expert."""
+    return case.experts if case.stage == "masked" else case.top_k
+
+
+def _fitted_elements(case: Case, T: int) -> int:
+    """With many experts in 16 bits, a token may have dozens of sets to choose from."""
+    return T * min(case.experts, 128) * (case.top_k + 1) * max(case.hidden, case.intermediate)
 
 
 def _building_bytes(case: Case, T: int, device_type: str) -> int:
@@ -102,7 +116,7 @@ def _adapter_bytes(case: Case, rank_multiple: int = 1, tp: int = 1) -> int:
 
 def usual_need(case: Case, copies: int = 1) -> int:
     """A target that does not say is taken to pack a copy of the layer in pieces, and keep every stage of every pair."""
-    pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
+    pairs = max((case.tokens, *case.calls)) * (_rows_a_token(case) + bool(case.shared_intermediate))
     stages = pairs * (case.hidden + 3 * case.intermediate // case.tp + 3 * case.rank) * case.item_bytes
     layer = case.weight_bytes // case.tp + _adapter_bytes(case, 16, case.tp)
     return copies * (layer + stages) + min(8 * case.weight_bytes // case.tp, 2**27)

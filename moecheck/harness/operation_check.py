@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from moecheck.core.case import Case
 from moecheck.core.operation import Operation
@@ -13,11 +14,14 @@ from moecheck.core.precision import Precision
 from moecheck.core.target import Layer, Target
 from moecheck.core.tensors import named_tensors
 from moecheck.harness.advising import nudged
+from moecheck.harness.batch_invariance import departure, other_batches, why_unchecked
 from moecheck.harness.calling import Clock, Ended, in_target, kept, require_intact
 from moecheck.harness.digest import digest
 from moecheck.harness.guards import Guarded
 from moecheck.oracle import Verdict
-from moecheck.records.result import Detail
+from moecheck.records.result import NOT_BATCH_INVARIANT, Detail
+
+STALE = "A newly prepared layer gets it right: something old is kept."
 
 
 @dataclass
@@ -47,6 +51,8 @@ class OperationCheck:
         verdict = replace(verdict, digest=digest(self.operation.unique_part(output)))
         if self._wants_a_repeat(target) and (failure := self._repeat(target, layer, guarded, output)) is not None:
             return replace(failure, digest=verdict.digest)
+        if getattr(target, "batch_invariant", False) and not why_unchecked(self.case):
+            self._require_batch_invariance(target, layer, output)
         return self._after_further_calls(verdict, target, layer, guarded.problem, output)
 
     def nudged(self) -> Self:
@@ -61,7 +67,54 @@ class OperationCheck:
         return failure
 
     def _after_further_calls(self, verdict: Verdict, target: Target, layer: Layer, given: Any, first: Any) -> Verdict:
-        return verdict
+        """The first failure among them; else the first that is inconclusive; else `verdict`."""
+        bits = verdict.digest
+        for number, tokens in enumerate(self.case.calls):
+            assert self.operation.later_problem is not None
+            later, name = self.operation.later_problem(self.case, self.problem, number), f"call {number + 2}"
+            output = self._called(layer, later)
+            other, bits = self._judged(target, output, name, later, measure=False), digest(output, bits)
+            if other.status == "fail":
+                reason = f"The first call was right, but not one on {tokens} other tokens ({name}). {other.reason}"
+                other = replace(other, reason=reason, looser_contract="", digest=bits)
+                with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
+                    fresh = self._called(lambda p: target.prepare(p)(p), later)
+                    if self._judged(target, fresh, name, later, diagnose=False).status != "fail":
+                        return replace(other, reason=f"{reason} {STALE}", cause="stale state", explanation=STALE)
+                return other
+            if verdict and not other:
+                verdict = other
+        return replace(verdict, digest=bits)
+
+    def _require_batch_invariance(self, target: Target, layer: Layer, first: Any) -> None:
+        batching = self.operation.batching
+        assert batching is not None
+        own = batching.rows(self.problem, first)
+
+        def rows_of(tokens: Tensor, words: str) -> list[Tensor]:
+            given = batching.select(self.problem, tokens)
+            output = self._called(layer, given)
+            with contextlib.suppress(IndexError, TypeError, RuntimeError):  # what is no such output has no such rows
+                rows = [] if self.operation.malformed(output) else batching.rows(given, output)
+                wanted = [((len(tokens), *each.shape[1:]), each.dtype) for each in own]
+                if [(getattr(each, "shape", None), getattr(each, "dtype", None)) for each in rows] == wanted:
+                    return rows
+            raise Ended("fail", f"The first call was right, but the output {words} has another form.", "form")
+
+        count, home = len(own[0]), own[0].device
+        if self.case.strided_x or self.case.indices == "strided":  # the other batches are contiguous
+            own = rows_of(torch.arange(count, device=home), "for contiguous inputs")
+        for words, chosen in other_batches(self.case, count, target.supports, self.device.type):
+            tokens = chosen.to(home)
+            if reason := departure(own, rows_of(tokens, words), tokens, words):
+                raise Ended("fail", reason, NOT_BATCH_INVARIANT)
+
+    def _called(self, layer: Callable[[Any], Any], problem: Any) -> Any:
+        guarded = Guarded(problem, self.device)
+        with self._in_target():
+            output = kept(layer(guarded.problem), guarded)
+        require_intact(guarded)
+        return output
 
     def _repeat(self, target: Target, layer: Layer, guarded: Guarded, first: Any) -> Verdict | None:
         with self._in_target():

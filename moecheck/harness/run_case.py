@@ -5,7 +5,7 @@ import functools
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from moecheck import interpreter
 from moecheck.core.case import Case
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.operation import Operation
-from moecheck.core.target import Target
+from moecheck.core.target import Target, with_tactic
 from moecheck.harness.advising import with_advice
 from moecheck.harness.autotuning import sweep
+from moecheck.harness.batch_invariance import why_unchecked
 from moecheck.harness.calling import REFUSED, Clock, Ended, out_of_memory, reference_calls
+from moecheck.harness.digest import joined
 from moecheck.harness.launches import launches
 from moecheck.harness.layer_check import LayerCheck
 from moecheck.harness.memory_estimate import is_light, peak_bytes
@@ -26,7 +28,7 @@ from moecheck.harness.operation_check import OperationCheck
 from moecheck.harness.operations import operation_of
 from moecheck.harness.parallel.processes import RankProcesses
 from moecheck.harness.parallel.split_check import SplitCheck
-from moecheck.records.result import PAST_A_LIMIT, Detail, Result
+from moecheck.records.result import PAST_A_LIMIT, Detail, Result, of_tactic
 from moecheck.system.memory import MemoryBudget, TooLarge
 
 # A limit is at least 6σ for one verdict in a million. At 1.5 times that, chance is no longer a candidate.
@@ -123,11 +125,58 @@ def own_error(case: Case, error: Exception) -> Result:
 
 
 def _attempt(case: Case, target: Target, make_check: CheckMaker) -> Result:
+    """As the target chooses, and then with each of its tactics up to the first that fails.
+
+    A tactic may refuse a case, as a config may be pruned.
+    """
+    operation = operation_of(target, case)
+    check = functools.cache(lambda: make_check(case, operation))
+    own = _with_each_config(case, target, operation, check)
+    if not getattr(target, "tactics", None) or own.status not in ("pass", "inconclusive"):
+        return own
+    if case.split is not None and case.split.transport != "in-turn":
+        return replace(own, remarks=(*own.remarks, "Ranks that ran as processes took no tactic but their own choice"))
+    results, statuses = [own], {}
+    for name in target.tactics:  # type: ignore[attr-defined]
+        with _announced(name):
+            result = _with_each_config(case, with_tactic(target, name), operation, check)
+        statuses[name] = result.status
+        if result.status != "skip":
+            results.append(
+                result if result.status == "pass" else replace(result, reason=of_tactic(result.reason, name))
+            )
+        if result.is_failure or result.status == "oom":
+            return replace(results[-1], tactics=statuses)
+    configs: dict[str, list[str]] = {}
+    for kernel, labels in (item for each in results for item in (each.configs or {}).items()):
+        configs[kernel] = list(dict.fromkeys((*configs.get(kernel, ()), *labels)))
+    return replace(
+        max(results, key=_severity),
+        tactics=statuses,
+        configs=configs or None,
+        remarks=tuple(dict.fromkeys(remark for each in results for remark in each.remarks)),
+        digest=own.digest and joined(each.digest for each in results),
+    )
+
+
+@contextlib.contextmanager
+def _announced(tactic: str) -> Iterator[None]:
+    """So that a hang or a segfault can be laid at its door."""
+    sweep().on_tactic(tactic)
+    try:
+        yield
+    finally:
+        sweep().on_tactic("")
+
+
+def _severity(result: Result) -> tuple[bool, float]:
+    return result.status != "pass", result.budget_used or 0
+
+
+def _with_each_config(case: Case, target: Target, operation: Operation, check: Callable[[], Check]) -> Result:
     """With each autotune config in turn, up to the first that does not pass."""
     results: list[Result] = []
     judged: dict[str, dict[str, None]] = defaultdict(dict)
-    operation = operation_of(target, case)
-    check = functools.cache(lambda: make_check(case, operation))
     reference_calls.clear()
     launches().raised.clear()
     with contextlib.closing(sweep().rounds(case.id)) as rounds:
@@ -140,14 +189,14 @@ def _attempt(case: Case, target: Target, make_check: CheckMaker) -> Result:
                 judged[kernel] |= dict.fromkeys(labels)
             if results[-1].status != "pass":
                 break
-    result = max(results, key=lambda each: (each.status != "pass", each.budget_used or 0))
+    result = max(results, key=_severity)
     if result.is_failure and configs:
         used = "; ".join(f"{kernel} with {' and '.join(labels)}" for kernel, labels in configs.items())
         result = replace(result, reason=f"{result.reason}\nAutotune config: {used}.")
         if is_after_a_trial:
             result = result.explained_by("autotune trial", _NEEDS_A_RESET)
     if result.status == "pass":  # the first config's bits do not depend on which was the fastest
-        result = replace(result, digest=first_config_digest, remarks=_remarks(operation))
+        result = replace(result, digest=first_config_digest, remarks=_remarks(case, target, operation))
     return replace(result, configs={kernel: list(labels) for kernel, labels in judged.items()} or None)
 
 
@@ -211,11 +260,13 @@ def _past_limit(result: Result, target: Target) -> Result:
     return replace(result, reason=f"{result.reason}\n{rule}")
 
 
-def _remarks(operation: Operation) -> tuple[str, ...]:
+def _remarks(case: Case, target: Target, operation: Operation) -> tuple[str, ...]:
     found = [
         f"A launch of {kernel} raised {error}, and the target carried on without it"
         for kernel, error in launches().raised.items()
     ]
     if (answer := operation.reference) in reference_calls:
         found.append(f"The target called moecheck.reference.{answer}, so the reference may be all that was judged")
+    if getattr(target, "batch_invariant", False) and (remark := why_unchecked(case)):
+        found.append(remark)
     return tuple(found)

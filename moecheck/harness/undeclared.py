@@ -32,6 +32,7 @@ _FLAGS: dict[str, list[Changes]] = {
     "expert_map": [{"local_experts": (0,)}],
     "weight_on_input": [{"weight_on_input": True}, {"weight_on_input": True, "top_k": 1}],
     "shared_expert": [{"shared_intermediate": 32}],
+    "shared_gate": [{"shared_gate": True, "shared_intermediate": 32}],
     "fp8_activations": [{"fp8_activations": True, "weight_format": name} for name in FP8_FORMATS],
     "zero_points": [{"zero_points": True, "weight_format": name} for name in ("int4", "int8")],
     "activation_parameters": [
@@ -132,6 +133,7 @@ class UndeclaredLimits:
             changes: Changes = {"dtype": dtype, "weight_format": weights, "activation": activation}
             changes |= {
                 "input_quantization": supports.input_quantizations[0],
+                "router": supports.routers[0],
                 "hidden": width,
                 "intermediate": width,
                 "experts": experts,

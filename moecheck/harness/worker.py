@@ -19,7 +19,7 @@ import psutil
 from moecheck.core.case import Case
 from moecheck.core.errors import InputError
 from moecheck.harness.memory_estimate import PROCESS_BYTES
-from moecheck.records.result import Detail, Result
+from moecheck.records.result import Detail, Result, of_tactic
 from moecheck.system.host import SHARE_OF_FREE, allocator_settings, format_bytes, free_host_bytes, parse_bytes
 from moecheck.system.spawning import LOAD_SECONDS, ending, spawn
 
@@ -90,15 +90,16 @@ class Worker:
 
         `limit` replaces the memory budget, and `margin` multiplies what the case reserves of it.
         Before its result the process may send `running` and `paused`, which start and stop the clock; `restart`, which
-        sets the clock back to zero; and `code`, with the hashes of what the target has just loaded.
+        sets the clock back to zero and may name a tactic; and `code`, with the hashes of what the target has just
+        loaded.
         """
         if self._process is None or self._process.poll() is not None:
             self._stop()
             self._start()
-        began, spent, running = time.monotonic(), 0.0, False
+        began, spent, running, tactic = time.monotonic(), 0.0, False, ""
 
         def ended(status: str, reason: str, signature: str = "") -> Result:
-            return Result(case, status, reason, signature, seconds=time.monotonic() - began)
+            return Result(case, status, of_tactic(reason, tactic), signature, seconds=time.monotonic() - began)
 
         try:
             request = {"case": case.to_dict(), "limit": limit, "margin": margin, "timed": self._timed, "detail": detail}
@@ -112,7 +113,7 @@ class Worker:
                     if message["kind"] == "result":
                         break
                     if message["kind"] == "restart":
-                        spent = 0.0
+                        spent, tactic = 0.0, message.get("tactic", tactic)
                     if message["kind"] in ("running", "paused"):
                         running = message["kind"] == "running"
                 if spent > self._timeout:

@@ -52,6 +52,7 @@ class _Server:
             torch.cuda.set_device(self.device)
         self._rotates = settings["rotate_configs"]
         sweep().on_new_round = lambda: self.send("restart")
+        sweep().on_tactic = lambda name: self.send("restart", tactic=name)
         self.launches = launches()
         self.launches.watch_compiling(
             lambda: self.send("paused"), lambda: self.send("running" if self._running else "paused")

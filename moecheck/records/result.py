@@ -10,7 +10,8 @@ from moecheck.core.errors import InputError
 FAILURES = ("fail", "crash", "timeout")
 STATUSES = ("pass", *FAILURES, "oom", "skip", "inconclusive")
 PAST_A_LIMIT = "past a limit"  # the signature of a wrong output where a refusal was due
-_OBSERVED = ("form", "input changed", "not repeatable", "waits for device", PAST_A_LIMIT)
+NOT_BATCH_INVARIANT = "not batch invariant"
+_OBSERVED = ("form", "input changed", "not repeatable", "waits for device", NOT_BATCH_INVARIANT, PAST_A_LIMIT)
 # What a result is wanted with: its status alone; also a failure's cause; and beside that either where an unexplained
 # error arises, or the figures of a pass from all witnesses.
 Detail = Literal["status", "cause", "place", "figures"]
@@ -54,6 +55,7 @@ class Result:
     limits: dict[str, Any] | None = field(default=None, compare=False)  # undeclared ones that explain this skip
     code: str = ""  # a key of `REASONS`, if one applies
     output: str = ""  # the name of the wrong output, of an operation that has several
+    tactics: dict[str, str] | None = field(default=None, compare=False)  # the status of each that was tried
 
     @property
     def key(self) -> str:
@@ -105,6 +107,10 @@ class Result:
         return cls(Case.from_dict(data["case"]), **values)
 
 
+def of_tactic(reason: str, tactic: str) -> str:
+    return f"{reason}\nTactic: {tactic}." if tactic else reason
+
+
 def file_key(case_id: str, target: str | None) -> str:
     return case_id if target is None else f"{case_id}-{zlib.crc32(target.encode(errors='replace')):08x}"
 
@@ -115,6 +121,6 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("max_z", "rms_z", "budget_used", "seconds", "compile_seconds"), int | float),
     **dict.fromkeys(("wrong_tokens", "sampled_tokens", "estimate_bytes", "peak_bytes", "leaked_bytes", "index"), int),
     "declined": bool,
-    **dict.fromkeys(("accuracy", "profile", "timing", "configs", "limits"), dict),
+    **dict.fromkeys(("accuracy", "profile", "timing", "configs", "limits", "tactics"), dict),
     **dict.fromkeys(("kernels", "adapter_effects", "remarks"), list | tuple),
 }

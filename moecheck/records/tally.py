@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from moecheck.records.result import REASONS, STATUSES, Result
+from moecheck.records.result import FAILURES, REASONS, STATUSES, Result
 
 _MOST_REASONS = 40
 
@@ -16,6 +16,7 @@ class Tally:
         self.known: Counter[str] = Counter()  # failures, by the entry of the ledger that excuses them
         self.kernels: Counter[str] = Counter()  # judged cases that launched each
         self.configs: dict[str, Counter[str]] = defaultdict(Counter)  # judged cases, by autotuned kernel and config
+        self.tactics: Counter[str] = Counter()  # judged cases of each that was tried
         self.remarks: Counter[str] = Counter()
         self.limits: dict[str, Any] = {}  # fields of `Supports` that the target keeps to without declaring them
         self.accepted = self.judged = self.failures = self.sampled = self.leaks = 0
@@ -41,6 +42,8 @@ class Tally:
         )
         for kernel, labels in (result.configs or {}).items():
             self.configs[kernel].update(labels)
+        for name, status in (result.tactics or {}).items():
+            self.tactics[name] += status == "pass" or status in FAILURES
         if result.known is not None:
             self.known[result.known] += 1
         if result.status in ("pass", "fail"):
@@ -87,6 +90,10 @@ class Tally:
                     f"Some of the {len(cases)} autotune configs of {kernel} were judged on only {fewest} of its {most} "
                     "cases. `check --all-configs` runs each on every case for which it is not pruned."
                 )
+        if judged := ", ".join(f"{name} ×{cases}" for name, cases in self.tactics.items() if cases):
+            found.append(f"Tactics judged, beside the target's own choice: {judged}.")
+        if unjudged := ", ".join(name for name, cases in self.tactics.items() if not cases):
+            found.append(f"Tactics that no case judged: {unjudged}.")
         if self.limits:
             line = ", ".join(f"{name}={value!r}" for name, value in self.limits.items())
             found.append(f"The target refuses what these limits leave out. Add to its declaration: Supports({line})")

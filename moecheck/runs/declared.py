@@ -69,6 +69,8 @@ def declared_features(supports: Supports) -> list[Trait]:
     for name in FLAGS:
         if name in ("shared_a", "shared_factors"):
             options[name] = {name: True, "slots": {"min": 1}}, {name: True, "ranks": ranks}
+        elif name == "shared_gate":
+            options[name] = {name: True, "shared_intermediate": {"min": 1}}, {name: True, "shared_intermediate": 48}
         elif name not in ("fp8_activations", "zero_points"):
             options[name] = {name: True}, {name: True}
     found = [
@@ -151,6 +153,8 @@ def _companions(supports: Supports) -> list[Trait]:
     found.append(Trait("one token", {"tokens": 1}, {"tokens": 1, "top_k": min(3, supports.max_experts or 3)}, True))
     if supports.stage == "layer":
         found.append(Trait("further calls", {"further_calls": True}, {"relations": True, "calls": (1, 11)}))
+    else:
+        found.append(Trait("further calls", {"further_calls": True}, {"calls": (1, 11)}))
     found += _kinds("values", [name for name in VALUES if name not in ("unit", "exact")], is_blunt=True)
     found += _kinds("projection", PROJECTIONS)
     found += [Trait(f"logits {n:+}", {"logit_shift": n}, {"logit_shift": n}) for n in LOGIT_SHIFTS]

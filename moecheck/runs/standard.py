@@ -67,10 +67,14 @@ _LARGE_ROUTINGS = (
     Case(70, 1, 1, 512, 6, ranks=(1, 1), routing="sparse", assignment="last"),
     Case(257, 1, 1, 64, 8, routing="hot", values="constant"),
 )
+# Batches that shrink and grow again leave an earlier call's rows in a workspace, where later ones are valid.
+_SHRINKING_CALLS = (Case(40, 64, 32, 8, 2, calls=(19, 5, 33)), Case(24, 32, 32, 3, 2, ranks=(4,), calls=(11, 5, 2)))
 
 
 def standard_cases(stage: str) -> tuple[Case, ...]:
     """Cases of the whole layer, from which `at_stage` makes those of a stage."""
+    if stage in ("block", "masked"):
+        return STANDARD_CASES + _SHRINKING_CALLS
     return STANDARD_CASES + _LARGE_ROUTINGS * (stage in ("route", "align"))
 
 
