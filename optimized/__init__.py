@@ -9,7 +9,9 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.case import Case
 from moecheck.core.formats import WEIGHT_FORMATS
+from moecheck.core.formats.fp8 import FP8_BLOCK
 from moecheck.core.formulas import ALL_ACTIVATIONS
+from moecheck.core.input_quantization import UNQUANTIZED
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
@@ -23,6 +25,8 @@ from moecheck.optimized.packing import MXFP4_DEPTH
 from moecheck.optimized.routing import route
 
 __all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route", "supports"]
+
+_TABLE_BYTES = 6 * 3 * 2048  # NF4 has the most: three tables for each projection, the shared expert's too
 
 
 def _memory(case: Case) -> int:
@@ -40,24 +44,30 @@ def _memory(case: Case) -> int:
         packed, adapters = max(packed + adapters, held + packing), 0
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)
-    return packed + adapters + passing
+    return packed + adapters + passing + _scales_and_codes(case, pairs)
+
+
+def _scales_and_codes(case: Case, pairs: int) -> int:
+    """Scales that are spread to a float32 for each row, one matmul's quantized inputs, and the tables of values."""
+    H, I, shared = case.hidden, case.intermediate // case.tp_size, case.shared_intermediate // case.tp_size
+    block = FP8_BLOCK if "block" in case.weight_format else max(H, I, shared)
+    is_spread = case.storage.family in ("fp8", "fnuz", "nvfp4")
+    spread = sum(
+        4 * experts * ((1 + case.gated) * width * -(-H // block) + H * -(-width // block))
+        for experts, width in ((len(case.owned_experts), I), (1, shared))
+    )
+    widest = max(H, I, shared)
+    codes = pairs * (widest * case.item_bytes + widest // 4 + 8)  # no rule has a group of under 16
+    return spread * is_spread + codes * (case.input_quantization != UNQUANTIZED) + _TABLE_BYTES
 
 
 def supports(card: cards.Card | None) -> Supports:
     """What the kernels take on that card, or with None in the interpreter."""
-    has_fp8 = card is None or card.has_fp8
-    families = [name for name in FORMATS if has_fp8 or name != "fp8"]
     return replace(
         Supports.everything(),
-        weight_formats=tuple(name for name, each in WEIGHT_FORMATS.items() if each.family in families),
+        weight_formats=tuple(name for name, each in WEIGHT_FORMATS.items() if each.family in FORMATS),
         activations=tuple(name for name in ALL_ACTIVATIONS if Activation(name).curve in CURVES),
-        fp8_activations=has_fp8,
-        zero_points=False,
-        group_sizes=(-1,),
-        activation_parameters=False,
-        input_quantizations=("none",),
-        repeated_ids=False,
-        padded_tokens=False,
+        fp8_activations=card is None or card.has_fp8,
         max_experts=MAX_EXPERTS,
     )
 

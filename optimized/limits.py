@@ -4,8 +4,8 @@ from moecheck.core.activation import Activation
 from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem
 
-FORMATS = ("plain", "mxfp4", "fp8", "int8")  # as `Projection.format` names them
-CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")
+FORMATS = ("plain", "mxfp4", "fp8", "int8", "int4", "nvfp4", "mxfp8", "nf4", "fnuz")  # as `Projection.format` has them
+CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh", "swiglu_clamped", "swiglu_step", "situ")
 
 
 def require_activation(activation: Activation) -> None:
@@ -18,5 +18,8 @@ def require_formula(p: Problem) -> None:
     for q in p.projections.values():
         if q.format not in FORMATS:
             raise Unsupported(f"the kernels take no {q.format} weights")
-    if any(q.input_quantization for q in p.projections.values()):
-        raise Unsupported("the kernels quantize their inputs only as fp8_activations says")
+
+
+def has_quantized_inputs(p: Problem) -> bool:
+    """By a rule, that is. `fp8_activations` names none."""
+    return p.up.input_quantization is not None or p.down.input_quantization is not None

@@ -19,7 +19,7 @@ from moecheck.optimized.stages import combine
 from moecheck.optimized.tiling import Tiling
 from moecheck.optimized.triton_experts import TritonExperts
 
-_PER_CALL = ("x", "topk_ids", "topk_weights", "token_slot", "slot_enabled", "expert_map")
+_PER_CALL = ("x", "topk_ids", "topk_weights", "token_slot", "slot_enabled", "expert_map", "padding")
 
 
 class MoELayer:
@@ -43,11 +43,9 @@ class MoELayer:
         if p.x.dtype not in TORCH_DTYPES.values():
             raise Unsupported(f"the layer does not compute in {p.x.dtype}")
         require_formula(p)
-        if len({q.format for q in p.projections.values()} - {"plain"}) > 1:
-            raise Unsupported("the layer does not mix quantized formats")
         card = cards.of(p.x.device)
-        if card and not card.has_fp8 and any(q.format == "fp8" for q in p.projections.values()):
-            raise Unsupported(f"FP8 weights need a GPU of sm_89, gfx942 or later; this one is {card.arch}")
+        if card and not card.has_fp8 and p.fp8_activations:
+            raise Unsupported(f"fp8_activations needs a GPU of sm_89, gfx942 or later; this one is {card.arch}")
         if p.fp8_activations and p.gate and p.gate.scales.shape[2] != p.up.scales.shape[2]:  # type: ignore[union-attr]
             raise Unsupported("gate and up share their FP8 input, so both or neither must have block scales")
         if kernels not in ("auto", "cuda", "triton"):
@@ -122,10 +120,20 @@ def _kind(p: Problem) -> dict[str, object]:
         "dtype": p.x.dtype,
         "device": p.x.device,
         "fp8_activations": p.fp8_activations,
+        "quantized inputs": _quantized_inputs(p),
         "gated": p.activation.gated,
         "shared expert": p.shared and p.shared.up.shape,
         "adapter shards": p.tp_group.size if p.tp_group else 1,
     }
+
+
+def _quantized_inputs(p: Problem) -> dict[str, object] | None:
+    """What the choice of a matmul reads of them. A given scale may change from call to call."""
+    projections = (p.up, p.down, p.shared.up, p.shared.down) if p.shared else (p.up, p.down)
+    rules = [q.input_quantization for q in projections]
+    if not any(rules):
+        return None
+    return {"codes and groups": [rule and (rule.codes, rule.group) for rule in rules], "weighted": p.weight_on_input}
 
 
 def _contiguous(p: Problem) -> Problem:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moecheck.core.dtypes import dtype_name
+from moecheck.core.dtypes import TORCH_DTYPES, dtype_name
 from moecheck.core.errors import Unsupported
 from moecheck.core.formats.base import nibbles
 from moecheck.core.formats.fp8 import spread_scales
@@ -35,19 +35,23 @@ class Matrix(NamedTuple):
     lora_b: Tensor | None = None  # [L, E, N, R]
 
 
+def can_pack(projection: Projection) -> bool:
+    """Whether a `Matrix` can hold it. A `stored.StoredMatrix` holds any."""
+    if projection.format == "int8":
+        return projection.zeros is None and projection.scales is not None and projection.scales.shape[2] == 1
+    return projection.format in ("plain", "mxfp4", "fp8")
+
+
 def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
     """The base weights of `projection`, for activations of `dtype`."""
+    assert can_pack(projection)
     bias = None if projection.bias is None else projection.bias.contiguous()
     if projection.scales is None:
-        if projection.weight.dtype != dtype:
-            raise Unsupported(f"plain weights must have the dtype of x, {dtype}; got {projection.weight.dtype}")
-        return Matrix(projection.weight.contiguous(), None, None, bias)
+        return Matrix(plain_weight(projection, dtype), None, None, bias)
 
     E, N, K = projection.shape
     if projection.format == "int8":  # every code is exact in 16 bits, so the scale can wait for the accumulator
-        if projection.scales.shape[2] > 1:
-            raise Unsupported("INT8 weights must have one scale for each row")
-        return Matrix(projection.weight.contiguous(), None, projection.scales[:, :, 0].contiguous(), bias)
+        return Matrix(projection.weight.contiguous(), None, float_scales(projection)[:, :, 0], bias)
     if projection.format == "fp8":
         by_row = spread_scales(projection.scales, 1, N).mT.contiguous()
         if by_row.shape[1] == 1:
@@ -67,6 +71,19 @@ def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
         words[chunk] = interleave(codes.unflatten(2, (tiles, _BLOCKS))).transpose(1, 2)
         scales[chunk] = exponents.view(torch.int32).transpose(1, 2)
     return Matrix(words, scales, row_scales, bias)
+
+
+def plain_weight(projection: Projection, dtype: torch.dtype) -> Tensor:
+    if projection.weight.dtype != dtype:
+        raise Unsupported(f"plain weights must have the dtype of x, {dtype}; got {projection.weight.dtype}")
+    return projection.weight.contiguous()
+
+
+def float_scales(projection: Projection) -> Tensor:
+    """Its floating-point scales, in a dtype that every card loads."""
+    assert projection.scales is not None
+    scales = projection.scales.contiguous()
+    return scales if scales.dtype in TORCH_DTYPES.values() else scales.float()
 
 
 def expert_chunks(experts: int, bytes_each: int) -> list[slice]:

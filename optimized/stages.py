@@ -1,5 +1,7 @@
 """The launchers of the layer's arithmetic. They expect contiguous tensors, and their device to be current."""
 
+import math
+
 import torch
 import triton
 from torch import Tensor
@@ -10,15 +12,20 @@ from moecheck.core.dtypes import FP8
 from moecheck.core.formats.fp8 import FP8_BLOCK
 from moecheck.core.problem import Problem
 from moecheck.optimized import cards
-from moecheck.optimized.kernels.activate import activate_kernel
+from moecheck.optimized.encoding import encode
+from moecheck.optimized.kernels.activate import Parameters, activate_kernel
 from moecheck.optimized.kernels.combine import combine_kernel
 from moecheck.optimized.kernels.expand import expand_kernel
 from moecheck.optimized.kernels.project import project_kernel
+from moecheck.optimized.kernels.project_stored import project_stored_kernel
 from moecheck.optimized.kernels.quantize import quantize_kernel
 from moecheck.optimized.kernels.shrink import shrink_kernel
 from moecheck.optimized.limits import require_activation
 from moecheck.optimized.packing import Matrix
+from moecheck.optimized.stored import StoredMatrix
 from moecheck.optimized.tiling import Tile
+
+_LEAST_DEPTH = 16  # of a `tl.dot`
 
 
 def shrink(
@@ -61,7 +68,7 @@ def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     rows, columns = (4, 256) if cards.of(up.device) else (64, 256)
     activate_kernel[(triton.cdiv(len(up), rows), triton.cdiv(up.shape[1], columns))](
         *((up, None) if gate is None else (gate, up)),
-        *(out, *up.shape, *up.stride(), float(activation.alpha), float(activation.limit)),
+        *(out, *up.shape, *up.stride(), Parameters.of(activation)),
         NAME=activation.curve,
         ROWS=rows,
         COLUMNS=columns,
@@ -85,13 +92,14 @@ def project(
     v_scales = None
     if p.fp8_activations:
         v, v_scales = quantize(v, grouped=first.block_scales is not None)
+    elif rule := (p.up if activated else p.down).input_quantization:
+        v, v_scales, _ = encode(p, v, rule, FP8)
     adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
     project_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
         *(v, v_scales, first, second, input_weights, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
         *(pairs, p.top_k, p.local_experts, p.slots, N, v.shape[1]),
         0 if first.lora_b is None else first.lora_b.shape[3],
-        float(p.activation.alpha),
-        float(p.activation.limit),
+        Parameters.of(p.activation),
         ACTIVATION=p.activation.curve if activated else None,
         GATED=second is not None,
         PAIRS=tile.pairs,
@@ -100,6 +108,44 @@ def project(
         RANKS=expand_ranks,
         GROUPED=first.block_scales is not None,
         PTX=emits_ptx(v.device),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def project_stored(
+    p: Problem,
+    v: Tensor,
+    matrices: tuple[StoredMatrix, StoredMatrix | None],
+    by_expert: Alignment,
+    shrunk: Tensor | None,
+    tile: Tile,
+    expand_ranks: int,
+) -> Tensor:
+    """As `project`, for weights of any format and inputs quantized by any rule."""
+    (first, second), activated = matrices, v is p.x
+    pairs, N, K = p.topk_ids.numel(), p.intermediate if activated else p.hidden, v.shape[1]
+    out, input_weights = v.new_empty(pairs, N), p.topk_weights if p.weight_on_input and activated else None
+    v_scales, v_group = None, K
+    if rule := (p.up if activated else p.down).input_quantization:
+        v, v_scales, v_group = encode(p, v, rule, v.dtype)
+        input_weights = None  # they are in the codes
+    present = [matrix for matrix in matrices if matrix is not None]
+    groups = [v_group, *(matrix.group for matrix in present if matrix.scales is not None)]
+    span = math.gcd(*(group for group in groups if group < K)) or K
+    adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
+    project_stored_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
+        *(v, v_scales, first, second, input_weights, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
+        *(pairs, p.top_k, p.local_experts, p.slots, N, K),
+        0 if first.lora_b is None else first.lora_b.shape[3],
+        *(pairs // len(v), v_group, span, Parameters.of(p.activation)),
+        ACTIVATION=p.activation.curve if activated else None,
+        GATED=second is not None,
+        PAIRS=tile.pairs,
+        OUTPUTS=tile.outputs,
+        DEPTH=min(tile.depth, max(_LEAST_DEPTH, triton.next_power_of_2(span))),
+        RANKS=expand_ranks,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -8,6 +8,8 @@ import triton
 from moecheck.optimized import cards
 from moecheck.optimized.packing import MXFP4_DEPTH
 
+STORED = "stored"
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -43,6 +45,8 @@ _PLAIN = {
 }
 # Not tuned. A step is one block of scales, and its sum needs registers beside the accumulators.
 _FP8 = {pairs: (Tile(min(pairs, 64), 64, 128), Tile(min(pairs, 64), 128, 128)) for pairs in _PLAIN}
+# Not tuned. One stage: a weight's value is loaded by its code, and such chains of loads are left unpipelined.
+_STORED = {pairs: (Tile(min(pairs, 64), 64, 64, 4, 1),) * 2 for pairs in _PLAIN}
 # The tensor cores would cut float32 to TF32, so it is multiplied on the ordinary cores, in small tiles.
 _FLOAT32 = Tile(16, 32, 32, 4, 2)
 _HOPPER_SHARED_BYTES = 227 * 1024
@@ -51,7 +55,7 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 def choose_tiling(
     device: torch.device, dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int
 ) -> Tiling:
-    """`load` is the mean number of pairs an expert."""
+    """`load` is the mean number of pairs an expert. The format is `STORED` for weights that were not packed."""
     card = cards.of(device)
     if card is None:
         # The interpreter's cost is by operation, not by element: few, large tiles.
@@ -59,18 +63,19 @@ def choose_tiling(
         return Tiling(tile, tile, Tile(16 if load <= 16 * slots else 64, 128, 256), 64)
     tiling = gpu_tiling(dtype, weight_format, load, slots, rank)
     if card.shared_bytes < _HOPPER_SHARED_BYTES:
-        small = Tile(min(tiling.gate_up.pairs, 32), 32, tiling.gate_up.depth, 4, 2)
+        small = Tile(min(tiling.gate_up.pairs, 32), 32, tiling.gate_up.depth, 4, min(tiling.gate_up.stages, 2))
         return Tiling(small, small, replace(tiling.shrink, depth=64, stages=2), 16)
     return tiling
 
 
 def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int) -> Tiling:
     if dtype == torch.float32:
-        tile = replace(_FLOAT32, depth=MXFP4_DEPTH, outputs=16) if weight_format != "plain" else _FLOAT32
+        packed = replace(_FLOAT32, depth=MXFP4_DEPTH, outputs=16)
+        tile = {"plain": _FLOAT32, STORED: replace(_FLOAT32, stages=1)}.get(weight_format, packed)
         return Tiling(tile, tile, _FLOAT32, 16)
     # Blocks hold a group of mean size whole. Larger ones pay only once groups fill a few of them.
     pairs = 128 if load > 160 else 64 if load > 26 else 32 if load > 13 else 16
-    gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8, "int8": _FP8}[weight_format][pairs]
+    gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8, "int8": _FP8, STORED: _STORED}[weight_format][pairs]
     ranks = min(64, triton.next_power_of_2(max(16, rank)))
     if load < 1:  # narrow tiles of ranks make enough programs to fill the card
         shrink = Tile(16, min(32, ranks), 256, 4, 4)

@@ -1,21 +1,28 @@
 """The experts in Triton, for any card, format and size: align, shrink, gate and up, shrink, down."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from moecheck.core.alignment import AlignProblem
-from moecheck.core.problem import Problem
+from moecheck.core.problem import Problem, Projection
+from moecheck.optimized import cards
 from moecheck.optimized.adapters import Adapters
 from moecheck.optimized.aligning import AlignOptions, align, align_both
-from moecheck.optimized.packing import pack
-from moecheck.optimized.stages import project
-from moecheck.optimized.tiling import Tiling, choose_tiling
+from moecheck.optimized.limits import has_quantized_inputs
+from moecheck.optimized.packing import can_pack, pack
+from moecheck.optimized.stages import project, project_stored
+from moecheck.optimized.stored import as_stored
+from moecheck.optimized.tiling import STORED, Tiling, choose_tiling
 
 
 class TritonExperts:
     def __init__(self, p: Problem, slots: int, rank: int, align_options: AlignOptions) -> None:
-        self._format = next((q.format for q in p.projections.values() if q.format != "plain"), "plain")
+        self.format = _packed_format(p) or STORED
         self._align_options = align_options
-        self._matrices = {name: pack(q, p.x.dtype) for name, q in p.projections.items()}
+        prepare = as_stored if self.format == STORED else pack
+        self._project: Callable[..., Tensor] = project_stored if self.format == STORED else project
+        self._matrices = {name: prepare(q, p.x.dtype) for name, q in p.projections.items()}
         self._adapters = Adapters(p, slots, rank) if slots and rank else None
         self.rank = self._adapters.rank if self._adapters else rank
         if self._adapters:
@@ -27,7 +34,7 @@ class TritonExperts:
 
     def __call__(self, p: Problem, tiling: Tiling | None = None) -> tuple[Tensor, Tensor]:
         load = p.topk_ids.numel() / p.experts
-        tiling = tiling or choose_tiling(p.x.device, p.x.dtype, self._format, load, p.slots, self.rank)
+        tiling = tiling or choose_tiling(p.x.device, p.x.dtype, self.format, load, p.slots, self.rank)
         adapters = self._adapters if p.slots else None
         if adapters:
             pairs = AlignProblem(p.topk_ids, p.token_slot, p.slot_enabled, p.experts, tiling.shrink.pairs, p.expert_map)
@@ -38,6 +45,25 @@ class TritonExperts:
         up, down = self._matrices["up"], self._matrices["down"]
         first = (self._matrices["gate"], up) if p.gate else (up, None)
         shrunk = adapters.shrink_input(p, by_slot, tiling.shrink) if adapters else None
-        hidden = project(p, p.x, first, by_expert, shrunk, tiling.gate_up, tiling.expand_ranks)
+        hidden = self._project(p, p.x, first, by_expert, shrunk, tiling.gate_up, tiling.expand_ranks)
         shrunk = adapters.shrink_hidden(p, hidden, by_slot, tiling.shrink) if adapters else None
-        return hidden, project(p, hidden, (down, None), by_expert, shrunk, tiling.down, tiling.expand_ranks)
+        return hidden, self._project(p, hidden, (down, None), by_expert, shrunk, tiling.down, tiling.expand_ranks)
+
+
+def _packed_format(p: Problem) -> str | None:
+    """The format that selects the tiles of `project`, if that faster matmul can run `p`."""
+    projections, card = p.projections.values(), cards.of(p.x.device)
+    formats = {q.format for q in projections} - {"plain"} or {"plain"}
+    if len(formats) > 1 or not all(map(can_pack, projections)):
+        return None
+    if formats == {"fp8"} and card and not card.has_fp8:
+        return None
+    if has_quantized_inputs(p) and (p.weight_on_input or not all(map(_suits_fp8_cores, projections))):
+        return None
+    return formats.pop()
+
+
+def _suits_fp8_cores(q: Projection) -> bool:
+    """Whether weights and inputs are both FP8, with scales that change at the same places."""
+    rule = q.input_quantization
+    return q.format == "fp8" and rule is not None and rule.codes == "fp8" and rule.group == q.fp8_inputs.group

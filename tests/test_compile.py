@@ -1,14 +1,15 @@
 """Everything that runs on a GPU is compiled for each kind of card, which needs no GPU."""
 
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from triton.compiler import make_backend
 
-from moecheck import PRESETS, AlignProblem, Case, Unsupported, build, optimized
-from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck import PRESETS, Activation, AlignProblem, Case, Unsupported, build, optimized
+from moecheck.core.formats import WEIGHT_FORMATS
 from moecheck.optimized import cards, nvrtc, stages
 from moecheck.optimized.align_cuda import compile_align
 from moecheck.optimized.tiling import Tile, choose_tiling
@@ -16,6 +17,8 @@ from tests.cards import CARDS, compiling_for, triton_target
 
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 TENSOR_CORES = {"sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}  # elsewhere, mma.sync
+# gfx942's own FP8 has another exponent bias, so there Triton widens ours to float16.
+FP8_CORES = {"sm_100": "kind::f8f6f4", "gfx942": "v_mfma"}
 # dtype, weight format, activation, and the mean number of pairs an expert, which selects the tiles.
 LARGE_MXFP4, SMALL_PLAIN = ("bfloat16", "mxfp4", "swiglu_oai", 1024), ("bfloat16", "plain", "silu", 1)
 FLOAT32 = ("float32", "plain", "gelu", 1)
@@ -45,6 +48,27 @@ QUICK = [
     ("sm_90", FLOAT32),
 ]
 
+_SMALL = Case(4, 256, 256, 4, 2, bias=True, ranks=(64, 64))
+# Together they have each way to decode a weight, each scaling of inputs, and the other clamps. Beside each is its load.
+STORED = {
+    "nf4": (replace(_SMALL, weight_format="nf4", activation="situ", input_quantization="mxfp8-floor"), 64),
+    "nvfp4": (replace(_SMALL, dtype="float16", weight_format="nvfp4", input_quantization="nvfp4"), 1),
+    "int4": (
+        replace(_SMALL, weight_format="int4", zero_points=True, activation="swiglu_step", input_quantization="mxfp4"),
+        24,
+    ),
+    "int8": (replace(_SMALL, weight_format="int8", group_size=16, input_quantization="int8-group-truncated"), 64),
+    "mxfp8": (
+        replace(
+            _SMALL, dtype="float32", weight_format="mxfp8", activation="swiglu_clamped", input_quantization="mxfp8"
+        ),
+        1,
+    ),
+    "fp8": (replace(_SMALL, weight_format="fp8-block", input_quantization="fp8-tensor", padded_tokens=True), 1),
+    "plain": (replace(_SMALL, input_quantization="fnuz-static", weight_on_input=True), 1),
+}
+QUICK_STORED = [("sm_80", "fp8"), ("sm_90", "int4"), ("gfx942", "nvfp4")]
+
 
 def slow_unless(quick, *values):
     return pytest.param(*values, marks=() if quick else pytest.mark.slow)
@@ -52,7 +76,8 @@ def slow_unless(quick, *values):
 
 def compiled_layer(arch, p, load):
     with compiling_for(arch) as kernels:
-        optimized.MoELayer(p)(p, choose_tiling(p.x.device, p.x.dtype, p.up.format, load, p.slots, p.rank))
+        layer = optimized.MoELayer(p)
+        layer(p, choose_tiling(p.x.device, p.x.dtype, layer._backend.format, load, p.slots, p.rank))
     assert_all_fit(kernels, arch)
     return kernels
 
@@ -87,8 +112,8 @@ def test_a_compile_error_shows_the_compilers_words():
     [slow_unless((arch, layer) in QUICK, arch, *layer) for arch, layer in LAYERS],
 )
 def test_the_layer_compiles_fits_and_uses_tensor_cores(arch, dtype, weight_format, activation, load):
-    p = build(Case(4, 256, 256, 4, 2, dtype, weight_format, activation, bias=True, ranks=(64, 64)))
-    kernels = compiled_layer(arch, p, load)
+    case = Case(4, 256, 256, 4, 2, dtype, weight_format, activation, bias=True, ranks=(64, 64))
+    kernels = compiled_layer(arch, build(replace(case, group_size=-1) if weight_format == "int8" else case), load)
     assert {kernel.name for kernel in kernels} == {"align_kernel", "shrink_kernel", "project_kernel", "combine_kernel"}
     # NVIDIA's tensor cores would cut float32 to TF32. AMD's matrix cores multiply it in full.
     expected = dtype != "float32" or not CARDS[arch].is_nvidia
@@ -97,30 +122,61 @@ def test_the_layer_compiles_fits_and_uses_tensor_cores(arch, dtype, weight_forma
             assert (TENSOR_CORES.get(arch, "mma.sync") in assembly(kernel)) == expected
 
 
+@pytest.mark.parametrize(
+    ("arch", "name"), [slow_unless(each in QUICK_STORED, *each) for each in itertools.product(CARDS, STORED)]
+)
+def test_stored_weights_and_quantized_inputs_compile_fit_and_use_tensor_cores(arch, name):
+    case, load = STORED[name]
+    kernels = compiled_layer(arch, build(case), load)
+    assert "encode_kernel" in {kernel.name for kernel in kernels}
+    expected = case.dtype != "float32" or not CARDS[arch].is_nvidia
+    matmuls = [kernel for kernel in kernels if kernel.name == "project_stored_kernel"]
+    assert [TENSOR_CORES.get(arch, "mma.sync") in assembly(kernel) for kernel in matmuls] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("swiglu_oai", [(1.25, 2.5, 0.5), (1, 10, 0)]), ("swiglu_clamped", [(1,), (10,)]), ("situ", [(1, 12), (4, 25)])],
+)
+def test_other_parameters_of_an_activation_need_no_compiling(name, settings):
+    rows = torch.zeros(4, 256, dtype=torch.bfloat16)
+    with compiling_for("sm_90") as kernels:
+        for values in settings:
+            stages.activate(Activation.with_parameters(name, values), rows, rows)
+    assert kernels[0].hash == kernels[1].hash
+    assert "tanh.approx" not in assembly(kernels[0])  # which the contract does not allow
+
+
+@pytest.mark.parametrize("arch", [slow_unless(False, arch) for arch, card in CARDS.items() if card.has_fp8])
+def test_fp8_inputs_that_are_scaled_as_their_weights_are_take_the_fp8_matmul(arch):
+    p = build(Case(4, 256, 256, 4, 2, weight_format="fp8-block", ranks=(16,), input_quantization="fp8-group-ue8m0"))
+    matmuls = [kernel for kernel in compiled_layer(arch, p, 64) if kernel.name == "project_kernel"]
+    assert [FP8_CORES.get(arch, "f32.e4m3.e4m3") in assembly(kernel) for kernel in matmuls] == [True, True]
+
+
 @pytest.mark.parametrize("weight_format", [slow_unless(False, "fp8-tensor"), "fp8-block"])
 @pytest.mark.parametrize(
     "arch", [slow_unless(arch in ("sm_89", "sm_90"), arch) for arch, card in CARDS.items() if card.has_fp8]
 )
 def test_fp8_activations_use_the_fp8_tensor_cores(arch, weight_format):
     p = build(Case(4, 256, 256, 4, 2, weight_format=weight_format, ranks=(16,), fp8_activations=True))
-    # gfx942's own FP8 has another exponent bias, so there Triton widens ours to float16.
-    instruction = {"sm_100": "kind::f8f6f4", "gfx942": "v_mfma"}.get(arch, "f32.e4m3.e4m3")
+    instruction = FP8_CORES.get(arch, "f32.e4m3.e4m3")
     matmuls = [kernel for kernel in compiled_layer(arch, p, 64) if kernel.name == "project_kernel"]
     assert [instruction in assembly(kernel) for kernel in matmuls] == [True, True]
 
 
 @pytest.mark.parametrize("arch", CARDS)
-def test_fp8_is_declared_where_triton_compiles_it(arch):
+def test_fp8_activations_are_declared_where_triton_compiles_fp8(arch):
     compiles = "fp8e4nv" in make_backend(triton_target(arch)).parse_options({}).supported_fp8_dtypes
     with mock.patch.object(cards, "of", return_value=CARDS[arch]):
         supports = optimized.TARGET.supports
-    assert set(supports.weight_formats) == {"plain", "mxfp4", "int8", *(FP8_FORMATS if compiles else ())}
+    assert set(supports.weight_formats) == set(WEIGHT_FORMATS)
     assert supports.fp8_activations == compiles
 
 
-def test_fp8_is_refused_on_a_card_without_it():
-    p = build(Case(4, 32, 32, 4, 2, weight_format="fp8-tensor"))
-    with compiling_for("sm_80"), pytest.raises(Unsupported, match=r"FP8 weights need .* this one is sm_80"):
+def test_fp8_activations_are_refused_on_a_card_without_fp8():
+    p = build(Case(4, 32, 32, 4, 2, weight_format="fp8-tensor", fp8_activations=True))
+    with compiling_for("sm_80"), pytest.raises(Unsupported, match=r"fp8_activations needs .* this one is sm_80"):
         optimized.MoELayer(p)
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import Case, InputError, Unsupported, build, judge, optimized
+from moecheck import Activation, Case, InputError, InputQuantization, Unsupported, build, judge, optimized
 from moecheck.optimized import MoELayer
-from moecheck.optimized.hopper import fragments
+from moecheck.optimized.hopper import experts, fragments
 from moecheck.optimized.hopper.compiling import NARROW, WIDE, Variant, compile_experts
 from moecheck.optimized.hopper.planning import MAX_BINS, compile_plan
 from moecheck.optimized.pairs_cuda import IndexTypes
@@ -68,6 +68,35 @@ def test_a_choice_of_kernels_that_cannot_be_met_is_refused(device):
         MoELayer(p)(p, NARROW)
 
 
+@pytest.mark.parametrize(
+    ("changes", "kernels"),
+    [
+        ({}, "cuda"),
+        ({"activation": "swiglu_oai", "activation_parameters": (1.25, 3.0, 1.0)}, "cuda"),
+        ({"repeated_ids": True, "padded_tokens": True}, "cuda"),
+        ({"activation": "swiglu_oai", "activation_parameters": (1.702, 7.0, 0.5)}, "triton"),
+        ({"activation": "swiglu_clamped"}, "triton"),
+        ({"activation": "swiglu_step"}, "triton"),
+        ({"activation": "situ"}, "triton"),
+        ({"input_quantization": "fp8-token"}, "triton"),
+        ({"weight_format": "nvfp4"}, "triton"),
+    ],
+)
+def test_on_hopper_what_the_cuda_kernels_lack_goes_to_triton(changes, kernels, monkeypatch):
+    monkeypatch.setattr(experts, "_runs_on", lambda device: True)
+    assert MoELayer(build(Case(3, 32, 32, 2, 2, **changes))).kernels == kernels
+
+
+def test_the_cuda_kernels_refuse_a_later_call_with_what_they_lack(monkeypatch):
+    monkeypatch.setattr(experts, "_runs_on", lambda device: True)
+    p = build(Case(3, 32, 32, 2, 2, activation="swiglu_oai"))
+    layer = MoELayer(p, kernels="cuda")
+    with pytest.raises(Unsupported, match="a beta of 1"):
+        layer(replace(p, activation=Activation("swiglu_oai", beta=0)))
+    with pytest.raises(InputError, match="was prepared for"):
+        layer(p.with_input_quantization(None, InputQuantization()))
+
+
 @hopper
 @pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
 def test_every_shape_and_block_width_gives_the_same_bits(case):
@@ -88,9 +117,9 @@ def test_the_triton_kernels_are_right_where_cuda_would_be_chosen(case):
 
 
 @hopper
-@pytest.mark.parametrize("experts", [MAX_BINS // 32, MAX_BINS // 32 + 1])
-def test_both_sides_of_the_most_bins(experts):
-    p = build(Case(300, 32, 32, experts, 4, ranks=(4,) * 31), "cuda")
+@pytest.mark.parametrize("count", [MAX_BINS // 32, MAX_BINS // 32 + 1])
+def test_both_sides_of_the_most_bins(count):
+    p = build(Case(300, 32, 32, count, 4, ranks=(4,) * 31), "cuda")
     layer = MoELayer(p)
-    assert layer.kernels == ("cuda" if 32 * experts <= MAX_BINS else "triton")
+    assert layer.kernels == ("cuda" if 32 * count <= MAX_BINS else "triton")
     assert judge(p, layer(p), PRECISION)

@@ -6,24 +6,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from moecheck.core.activation import Activation
+from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem, Projection
 from moecheck.optimized import nvrtc
 from moecheck.optimized.hopper import fragments
 from moecheck.optimized.hopper.compiling import Shape, Variant, choose_shape, experts_kernel
 from moecheck.optimized.hopper.fragments import RANK_GROUP
 from moecheck.optimized.hopper.planning import MAX_BINS, Plan, plan
+from moecheck.optimized.limits import has_quantized_inputs
 from moecheck.optimized.nvrtc import address
 from moecheck.optimized.packing import expert_chunks
 
 ROW_MULTIPLE = 8  # tokens are copied 16 bytes at a time
+_CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")  # those of kernels/numbers.cuh
+_ACTIVATIONS = "SiLU, GELU, its tanh form, ReLU², or swiglu_oai with a beta of 1"
+
+
+def has_activation(f: Activation) -> bool:
+    """Alpha and the limit are arguments of the kernel. Beta is not."""
+    return f.curve in _CURVES and (f.curve != "swiglu_oai" or f.beta == 1)
 
 
 def refusal(p: Problem, slots: int) -> str | None:
     """Why these kernels cannot run `p`, if they cannot."""
     needs = {
-        "a Hopper GPU and the cuda-bindings package": (
-            p.x.is_cuda and nvrtc.available() and torch.cuda.get_device_capability(p.x.device) == (9, 0)
-        ),
+        "a Hopper GPU and the cuda-bindings package": _runs_on(p.x.device),
+        _ACTIVATIONS: has_activation(p.activation),
+        "inputs that are not quantized": not has_quantized_inputs(p),
         "16-bit activations": p.x.element_size() == 2,
         "weights that are all MXFP4 or all plain": {q.format for q in p.projections.values()} in ({"plain"}, {"mxfp4"}),
         "plain weights in the dtype of x": all(
@@ -34,6 +44,10 @@ def refusal(p: Problem, slots: int) -> str | None:
         f"at most {MAX_BINS} local experts times one more than the slots": p.local_experts * (slots + 1) <= MAX_BINS,
     }
     return next((f"the CUDA experts need {need}" for need, met in needs.items() if not met), None)
+
+
+def _runs_on(device: torch.device) -> bool:
+    return device.type == "cuda" and nvrtc.available() and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 class _MatmulArguments(ctypes.Structure):
@@ -99,6 +113,8 @@ class HopperExperts:
             self._shared_a.fill_(p.shared_a and p.gate is not None and p.gate.rank >= p.up.rank)
 
     def __call__(self, p: Problem, shape: Shape | None = None) -> tuple[Tensor, Tensor]:
+        if not has_activation(p.activation):
+            raise Unsupported(f"the CUDA experts need {_ACTIVATIONS}. Prepare another layer for {p.activation}")
         P, adapted = p.topk_ids.numel(), bool(p.slots and self.rank)
         shape = shape or choose_shape(P / p.experts)
         variant = Variant(

@@ -1,11 +1,54 @@
 """The activations, in float32, applied to the matmul's accumulators or in a launch of their own."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from moecheck.core.activation import Activation
+
+
+class Parameters(NamedTuple):
+    """Run-time arguments, so that a new value needs no compiling. Code for one that is None is left out."""
+
+    alpha: float
+    limit: float
+    beta: float | None  # None for gpt-oss's 1
+    gate_cap: float | None
+    up_cap: float | None
+
+    @classmethod
+    def of(cls, f: Activation) -> "Parameters":
+        used = f.parameters
+        return cls(
+            alpha=float(f.alpha),
+            limit=float(f.limit),
+            beta=float(f.beta) if used.get("beta", 1) != 1 else None,
+            gate_cap=float(f.gate_cap) if "gate_cap" in used else None,
+            up_cap=float(f.up_cap) if used.get("up_cap") else None,
+        )
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+def _at_most(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """A comparison, since a GPU's minimum would turn NaN into the limit."""
+    return tl.where(values > limit, limit, values)
+
+
+@triton.jit
+def _within(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
+
+
+@triton.jit
+def _soft_cap(values: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """The library's tanh: one made of a sigmoid would cancel near zero."""
+    return cap * libdevice.tanh(tl.div_rn(values, cap))
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, parameters: tl.tuple, NAME: tl.constexpr) -> tl.tensor:
     """An ungated expert passes its one projection as `gate`, and 1 as `up`."""
     if NAME == "silu":
         hidden = gate * tl.sigmoid(gate) * up
@@ -15,12 +58,20 @@ def activate(gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor,
         hidden = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476)) * up
     elif NAME == "gelu_tanh":  # (1 + tanh(u))/2 is sigmoid(2u)
         hidden = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+    elif NAME == "swiglu_clamped":
+        gate = _at_most(gate, parameters.limit)
+        hidden = gate * tl.sigmoid(gate) * _within(up, parameters.limit)
+    elif NAME == "swiglu_step":
+        hidden = _at_most(gate * tl.sigmoid(gate), parameters.limit) * _within(up, parameters.limit)
+    elif NAME == "situ":
+        if parameters.up_cap is not None:
+            up = _soft_cap(up, parameters.up_cap)
+        hidden = _soft_cap(gate, parameters.gate_cap) * tl.sigmoid(gate) * up
     else:
         tl.static_assert(NAME == "swiglu_oai")
-        # Comparisons, since a GPU's minimum would turn NaN into the limit.
-        gate = tl.where(gate > limit, limit, gate)
-        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-        hidden = (up + 1) * gate * tl.sigmoid(alpha * gate)
+        gate = _at_most(gate, parameters.limit)
+        up = _within(up, parameters.limit) + (1 if parameters.beta is None else parameters.beta)
+        hidden = up * gate * tl.sigmoid(parameters.alpha * gate)
     return hidden
 
 
@@ -33,8 +84,7 @@ def activate_kernel(
     I: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    alpha: tl.tensor,
-    limit: tl.tensor,
+    parameters: tl.tuple,
     NAME: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -45,5 +95,5 @@ def activate_kernel(
     second = 1.0
     if up is not None:
         second = tl.load(up + at, inside, 0.0).to(tl.float32)
-    hidden = activate(tl.load(gate + at, inside, 0.0).to(tl.float32), second, alpha, limit, NAME)
+    hidden = activate(tl.load(gate + at, inside, 0.0).to(tl.float32), second, parameters, NAME)
     tl.store(out + rows * I + columns, hidden, inside)

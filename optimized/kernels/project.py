@@ -2,14 +2,12 @@
 
 It computes the transpose, W·vᵀ. Hopper takes the left operand from registers, where MXFP4 is decoded, and
 wants 64 rows of it, which weights always have; the right operand may be as narrow as a handful of tokens.
-Bias and adapters go into the same accumulator, so nothing is rounded before the activation.
 """
 
 import triton
 import triton.language as tl
 
-from moecheck.optimized.kernels.activate import activate
-from moecheck.optimized.kernels.align import token_slots
+from moecheck.optimized.kernels.epilogue import finish
 from moecheck.optimized.kernels.mxfp4 import decode_tile
 
 
@@ -65,38 +63,6 @@ def _accumulate(
     return acc
 
 
-@triton.jit
-def _scale_and_bias(
-    acc: tl.tensor,
-    matrix: tl.tuple,
-    at: tl.tensor,
-    inside: tl.tensor,
-    input_weights: tl.tensor,
-    pairs: tl.tensor,
-    P: tl.tensor,
-) -> tl.tensor:
-    if input_weights is not None:
-        acc *= tl.load(input_weights + pairs, pairs < P, 0.0).to(tl.float32)[None, :]
-    if matrix.row_scales is not None:
-        acc *= tl.load(matrix.row_scales + at, inside, 0.0)[:, None]
-    if matrix.bias is not None:
-        acc += tl.load(matrix.bias + at, inside, 0.0).to(tl.float32)[:, None]
-    return acc
-
-
-@triton.jit
-def _slots_present(slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A word with a bit for each slot that occurs, and how many do."""
-    bit = tl.arange(0, 32)
-    present = tl.max((bit[:, None] == slot[None, :]).to(tl.int32), 1)
-    return tl.sum(present << bit, 0), tl.sum(present, 0)
-
-
-@triton.jit
-def _lowest_bit(word: tl.tensor) -> tl.tensor:
-    return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF) - 127
-
-
 @triton.jit(do_not_specialize=["P", "k", "E", "L"])
 def project_kernel(
     v: tl.tensor,  # [T, K] for gate and up; [P, K] for down, with P = T·k pairs
@@ -117,8 +83,7 @@ def project_kernel(
     N: tl.tensor,
     K: tl.tensor,
     R: tl.tensor,
-    alpha: tl.tensor,
-    limit: tl.tensor,
+    parameters: tl.tuple,  # of the activation
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -156,34 +121,22 @@ def project_kernel(
         if GATED:
             tile = _weight_tile(second, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
             up = _accumulate(up, tile, rows, second.block_scales, at, outputs < N, scales, FP8_ROWS)
-    acc = _scale_and_bias(acc, first, expert * N + outputs, outputs < N, input_weights, pairs, P)
-    if GATED:
-        up = _scale_and_bias(up, second, expert * N + outputs, outputs < N, input_weights, pairs, P)
-
-    if shrunk is not None:
-        # The expand is a few more steps of the matmul, one for each adapter in the block, with the rows of
-        # other adapters read as zeros. Adapters that no pair of the block uses are never loaded.
-        slots = token_slots(token_slot, slot_enabled, pairs // k, pairs < P, L)
-        present, count = _slots_present(slots)
-        shrunk_rows = shrunk + pairs.to(tl.int64)[None, :] * (2 * R if GATED else R)
-        for first_rank in range(0, R, RANKS):
-            ranks = first_rank + tl.arange(0, RANKS)
-            in_b = (outputs < N)[:, None] & (ranks < R)[None, :]
-            waiting = present
-            for _ in tl.range(count, num_stages=2):
-                slot = _lowest_bit(waiting)
-                waiting &= waiting - 1
-                mine = (slots == slot)[None, :] & (ranks < R)[:, None]
-                b_at = ((slot * E + expert) * N + outputs)[:, None] * R + ranks[None, :]
-                low_rank = tl.load(shrunk_rows + ranks[:, None], mine, 0.0)
-                acc = tl.dot(tl.load(first.lora_b + b_at, in_b, 0.0), low_rank, acc, input_precision="ieee")
-                if GATED:
-                    low_rank = tl.load(shrunk_rows + R + ranks[:, None], mine, 0.0)
-                    up = tl.dot(tl.load(second.lora_b + b_at, in_b, 0.0), low_rank, up, input_precision="ieee")
-
-    if GATED:
-        acc = activate(acc, up, alpha, limit, ACTIVATION)
-    elif ACTIVATION is not None:
-        acc = activate(acc, 1.0, alpha, limit, ACTIVATION)
-    out_at = pairs.to(tl.int64)[None, :] * N + outputs[:, None]
-    tl.store(out + out_at, acc, (pairs < P)[None, :] & (outputs < N)[:, None])
+    finish(
+        acc,
+        up,
+        first,
+        second,
+        input_weights,
+        out,
+        shrunk,
+        token_slot,
+        slot_enabled,
+        expert,
+        pairs,
+        outputs,
+        (P, k, E, L, N, R),
+        parameters,
+        ACTIVATION,
+        GATED,
+        RANKS,
+    )

@@ -12,7 +12,7 @@ from moecheck.optimized import stages
 from moecheck.optimized.adapters import Adapters
 from moecheck.optimized.aligning import align
 from moecheck.optimized.launching import on_device
-from moecheck.optimized.limits import require_formula
+from moecheck.optimized.limits import has_quantized_inputs, require_formula
 from moecheck.optimized.ogs.operands import Operand, Routing, fused_activation
 from moecheck.optimized.tiling import choose_tiling
 
@@ -26,8 +26,10 @@ class FusedLayer:
 
     def __init__(self, p: Problem) -> None:
         require_formula(p)
-        if p.shared or p.weight_on_input or p.up.format not in _MULTIPLES:
+        if p.shared or p.weight_on_input or any(q.format not in _MULTIPLES for q in p.projections.values()):
             raise Unsupported("this back end takes plain or MXFP4 weights, and no shared expert or weight on the input")
+        if has_quantized_inputs(p):
+            raise Unsupported("this back end does not quantize its inputs")
         self._multiple = _MULTIPLES[p.up.format]
         self._layer = padded(p, self._multiple, self._multiple)
         if p.local_experts:

@@ -79,13 +79,13 @@ class Routing(NamedTuple):
 @triton.jit
 def _silu(gate_up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
     gate, up = tl.split(tl.reshape(gate_up, (gate_up.shape[0], gate_up.shape[1] // 2, 2)))
-    return activate(gate, up, alpha, limit, "silu")
+    return activate(gate, up, (alpha, limit), "silu")
 
 
 @triton.jit
 def _gelu(gate_up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
     gate, up = tl.split(tl.reshape(gate_up, (gate_up.shape[0], gate_up.shape[1] // 2, 2)))
-    return activate(gate, up, alpha, limit, "gelu")
+    return activate(gate, up, (alpha, limit), "gelu")
 
 
 def fused_activation(f: Activation) -> Any:
@@ -93,6 +93,8 @@ def fused_activation(f: Activation) -> Any:
     ogs, functions = part("matmul_ogs"), {"silu": _silu, "gelu": _gelu, "swiglu_oai": part("swiglu").swiglu_fn}
     if (function := functions.get(f.name)) is None:
         raise Unsupported(f"the fused layer has no {f.name}")
+    if f.parameters.get("beta", 1) != 1:
+        raise Unsupported(f"the fused layer's {f.name} has a beta of 1; got {f.beta:g}")
     specs, arguments = (f.name, function, ("alpha", "limit")), (float(f.alpha), float(f.limit))
     if "reduction_n" in ogs.FnSpecs.__dataclass_fields__:
         return ogs.FusedActivation(ogs.FnSpecs(*specs, reduction_n=2), arguments)
