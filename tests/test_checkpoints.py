@@ -5,25 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from moecheck import InputError, build, optimized, reference
+from benchmarks import families
+from benchmarks.families import PROMPT, WORDS
+from moecheck import PRESETS, InputError, build, optimized, reference
 from moecheck.harness.run_case import run_case
-from moecheck.runs.planning import Pins, plan
+from moecheck.inputs.model_config import LayerConfig
+from moecheck.inputs.model_formula import read_activation
+from moecheck.runs.planning import ALL_LAYERS, Pins, plan
 from tests.families import FAMILIES, E, H, I, moe_block, small_model
-
-WORDS = ["<pad>", "a", "kernel", "is", "right", "or", "wrong"]
-PROMPT = "a kernel is right or a kernel is wrong"
 
 
 def save(family, folder, **options):
     model = small_model(family, torch.float32)
-    model.save_pretrained(folder, **options)
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    families.save(model, folder, **options)
     return model
 
 
@@ -132,10 +129,6 @@ def edit_json(path, change):
             "num_experts_per_tok",
         ),
         (
-            lambda folder: edit_json(folder / "config.json", lambda c: c.update(model_type="other")),
-            "'other' is not one of",
-        ),
-        (
             lambda folder: edit_json(
                 folder / "model.safetensors.index.json",
                 lambda index: index["weight_map"].update({"model.layers.1.block_sparse_moe.experts.0.w1.zeros": "x"}),
@@ -158,3 +151,74 @@ def test_options_that_the_checkpoint_cannot_meet(mixtral):
         plan(Pins((10,)), "cpu", str(mixtral), (), PROMPT)
     with pytest.raises(InputError, match="hidden is 64 in"):
         build(only_case(mixtral, hidden=32))
+
+
+def configured(mixtral, folder, **changes):
+    shutil.copytree(mixtral, folder, dirs_exist_ok=True)
+    edit_json(folder / "config.json", lambda config: config.update(changes))
+    return folder
+
+
+def test_an_unknown_family_is_read_by_its_tensors_and_the_assumption_is_said(mixtral, tmp_path):
+    planned = plan(Pins(), "cpu", str(configured(mixtral, tmp_path, model_type="next", hidden_act="gelu")), ALL_LAYERS)
+    assert {(case.source.layer, case.activation) for case in planned.cases} == {(0, "gelu"), (1, "gelu")}
+    assert any("'next' is not known: the formula is taken to be gelu" in note for note in planned.notes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"swiglu_limit": 7}, "swiglu_limit = 7, which may change"),
+        ({"swiglu_limits": [0, 7]}, "swiglu_limits = 7, which may change"),
+        ({"model_type": "next", "expert_output_norm": True}, "expert_output_norm = True"),
+        ({"hidden_act": "xielu"}, "hidden_act = 'xielu', which is not one of"),
+        ({"hidden_act": "situ"}, "above 0 for activation_situ_beta"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": "10"}, "a number from 0 up for swiglu_limit"),
+        ({"model_type": "nemotron_h"}, "have a gate projection"),
+        ({"num_local_experts": 3}, "num_local_experts = 3, but .* 16 experts"),
+        ({"quantization_config": {"transform_config": {"u": 1}}}, "transform_config"),
+    ],
+)
+def test_a_key_that_cannot_be_applied_is_refused_by_name(changes, message, mixtral, tmp_path):
+    with pytest.raises(InputError, match=message):
+        only_case(configured(mixtral, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    "family", ["dbrx", "deepseek_v4", "gemma4", "inkling2", "jetmoe", "llama4", "nemotron_h", "step3p7"]
+)
+def test_the_reference_equals_a_familys_own_experts(family, tmp_path):
+    status, details = families.outcome(family, tmp_path, with_prompt=family == "gemma4")
+    assert status == "read", details
+    assert details.endswith("captured") == (family == "gemma4")
+
+
+def test_a_family_with_another_formula_is_told_why(tmp_path):
+    status, details = families.outcome("ergo", tmp_path)
+    assert (status, "normalize their output" in details) == ("refused", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("deepseek-v4-flash", "deepseek_v4"),
+        ("glm-5", "glm_moe_dsa"),
+        ("glm-5.3-flash", "glm5_next"),
+        ("minimax-m2", "minimax_m2"),
+        ("minimax-m3", "minimax_m3_vl"),
+        ("qwen3-next-80b-a3b", "qwen3_next"),
+        ("qwen3.5-35b-a3b", "qwen3_5_moe"),
+    ],
+)
+def test_a_preset_has_the_defaults_of_transformers_config(name, family):
+    settings = AutoConfig.for_model(family).get_text_config().to_dict()
+    config, case = LayerConfig(name, 0, family, settings), PRESETS[name].case(1)
+    activation = read_activation(config, gated=True)
+    assert (case.hidden, case.top_k, [case.experts]) == (
+        settings["hidden_size"],
+        config.top_k,
+        [*config.expert_counts.values()],
+    )
+    assert case.intermediate == settings.get("moe_intermediate_size", settings.get("intermediate_size"))
+    assert (case.activation, case.activation_parameters) == (activation.name, activation.case_parameters)
+    assert PRESETS[name].router.scale == settings.get("routed_scaling_factor", 1)

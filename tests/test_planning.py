@@ -2,7 +2,8 @@ import pytest
 
 from moecheck import Case, InputError, Supports, load_target
 from moecheck.core.pins import Pins
-from moecheck.runs.planning import plan
+from moecheck.runs.planning import moved_standard_cases, plan
+from moecheck.runs.standard import STANDARD_CASES
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,10 @@ from moecheck.runs.planning import plan
         (Pins(fields={"weight_format": "mxfp4"}), lambda case: case.weight_format == "mxfp4"),
         (Pins(fields={"experts": 2}), lambda case: case.experts == 2),
         (Pins(fields={"top_k": 10}), lambda case: case.top_k == 10),
+        (Pins.of(weight_format="int4", group_size=128), lambda case: case.storage.group == 128),
+        (Pins.of(zero_points=True, tp=2), lambda case: case.zero_points and case.tp == 2),
+        (Pins.of(input_quantization="nvfp4"), lambda case: case.input_quantization == "nvfp4"),
+        (Pins.of(input_quantization="fp8-group", tp=2), lambda case: case.intermediate % 256 == 0),
     ],
 )
 def test_a_pin_holds_for_every_standard_case(pins, holds):
@@ -59,3 +64,38 @@ def test_a_target_file_is_read_afresh_and_may_import_its_neighbours(tmp_path):
 def test_a_misspelt_limit_is_refused():
     with pytest.raises(InputError, match=r"Supports\.dtypes must list some of bfloat16"):
         Supports(dtypes=("bf16",))
+
+
+ONLY_NVFP4_INPUTS = Supports(weight_formats=("nvfp4",), input_quantizations=("nvfp4",))
+
+
+@pytest.mark.parametrize(
+    ("pins", "supports"),
+    [
+        (Pins(), ONLY_NVFP4_INPUTS),
+        (Pins(), Supports(weight_formats=("int4",), group_sizes=(128,))),
+        (Pins.of(weight_format="int4"), Supports(weight_formats=("plain", "int4"), group_sizes=(64,))),
+        (Pins.of(input_quantization="nvfp4"), ONLY_NVFP4_INPUTS),
+    ],
+)
+def test_the_standard_cases_move_to_the_only_kind_that_a_target_takes(pins, supports):
+    cases = moved_standard_cases(STANDARD_CASES[:23], pins, supports)
+    assert [(str(case), supports.refusal(case)) for case in cases if supports.refusal(case)] == []
+    assert all(map(pins.hold_for, cases))
+
+
+def test_a_preset_gets_the_inputs_that_a_target_needs():
+    (case,) = plan(Pins.of(tokens=1, weight_format="nvfp4"), "cpu", "mixtral", supports=ONLY_NVFP4_INPUTS).cases
+    assert case.input_quantization == "nvfp4"
+
+
+def test_the_layout_of_lora_b_needs_an_adapter():
+    with pytest.raises(InputError, match="needs --adapter"):
+        plan(Pins(), "cpu", "mixtral", lora_b_layout="by-expert")
+
+
+def test_a_presets_limit_does_not_outlive_its_activation():
+    (clamped,), (plain,) = (
+        plan(Pins.of(tokens=1, **pins), "cpu", "deepseek-v4").cases for pins in ({}, {"activation": "silu"})
+    )
+    assert (clamped.activation_parameters, plain.activation_parameters) == ((10.0,), ())

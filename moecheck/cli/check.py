@@ -31,7 +31,7 @@ from moecheck.records.result import Result
 from moecheck.records.run_folder import Record, read_case
 from moecheck.records.tally import Tally
 from moecheck.runs.declared import declared_features, unjudged
-from moecheck.runs.planning import Plan, plan
+from moecheck.runs.planning import ALL_LAYERS, Layers, Plan, plan
 
 _MODEL = "A real model"
 _MOST_DEFAULT_WORKERS = {"cpu": 4, "cuda": 16}
@@ -46,7 +46,7 @@ def check(
     ] = None,
     layer: Annotated[
         str | None,
-        Option("--layer", "--layers", help="Such as 0,12. Default: the first with experts.", rich_help_panel=_MODEL),
+        Option("--layer", "--layers", help="Such as 0,12, or all. Default: the first.", rich_help_panel=_MODEL),
     ] = None,
     prompt: Annotated[
         str | None, Option(help="Text whose activations and routing are used.", rich_help_panel=_MODEL)
@@ -56,6 +56,9 @@ def check(
     ] = None,
     lora_a_side: Annotated[
         str | None, Option(help="input or output, for an adapter whose shapes cannot tell.", rich_help_panel=_MODEL)
+    ] = None,
+    lora_b_layout: Annotated[
+        str | None, Option(help="interleaved (PEFT's) or by-expert, for fused experts' lora_B.", rich_help_panel=_MODEL)
     ] = None,
     seed: Annotated[int, pin("Of the generated values. Default: 0.")] = 0,
     device: Device = "auto",
@@ -76,7 +79,8 @@ def check(
 ) -> None:
     """Judge a target on the standard cases, or on a model's layer."""
     pins = replace(pins, fields=pins.fields | {"seed": seed})
-    layers, needed = options.integers(layer, "--layer"), options.share(min_judged, "--min-judged")
+    layers: Layers = ALL_LAYERS if layer and layer.lower() == ALL_LAYERS else options.integers(layer, "--layer")
+    needed = options.share(min_judged, "--min-judged")
     known = Ledger.named(ledger, target)
     if timed and workers not in (None, 1):
         raise InputError("--time needs one worker: several would slow each other")
@@ -93,7 +97,7 @@ def check(
         helpers = [new_worker() for _ in range(1, count)]
 
         def planner(supports: Supports) -> Plan:
-            return plan(pins, device_type, model, layers, prompt, supports, adapter or (), lora_a_side)
+            return plan(pins, device_type, model, layers, prompt, supports, adapter or (), lora_a_side, lora_b_layout)
 
         demands, facts = _Demands(needed, require_kernel or (), known), {"command": "check", "seed": seed}
         raise typer.Exit(_run([worker, *helpers], planner, demands, out, shrink_time, facts))

@@ -1,6 +1,7 @@
 """The activations and routing that a prompt brings to one layer's experts, taken from transformers on the CPU."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from moecheck.core.errors import InputError, import_extra
 from moecheck.inputs.checkpoint import Checkpoint
+from moecheck.inputs.expert_tensors import is_of_language_model
+from moecheck.inputs.quantization_config import QuantizationConfig
 
 
 class _Captured(Exception):
@@ -31,11 +34,9 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
     checkpoint = Checkpoint(model)
     ids = tokenize(checkpoint, prompt)
     network = _load_through(checkpoint, layer)
-    experts = next(
-        (module for name, module in network.layers[layer].named_modules() if name.endswith(".experts")), None
-    )
+    experts = next((module for name, module in network.named_modules() if _is_experts_module(name, layer)), None)
     if experts is None:
-        raise InputError(f"transformers has no experts module in layer {layer} of {model}; try a newer release")
+        raise InputError(f"transformers has no experts module in layer {layer} of {model}, so leave out --prompt")
 
     def stop(_: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         raise _Captured(*args, *kwargs.values())
@@ -43,40 +44,76 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
     experts.register_forward_pre_hook(stop, with_kwargs=True)
     try:
         with torch.no_grad():
-            network(torch.tensor([ids]), use_cache=False)
+            network(input_ids=torch.tensor([ids]), use_cache=False)
     except _Captured as captured:
-        x, topk_ids, topk_weights = (tensor.reshape(len(ids), -1) for tensor in captured.args[:3])
-        return x, topk_ids.int(), topk_weights.float()
-    raise InputError(f"the prompt never reached the experts of layer {layer} of {model}")
+        arguments = captured.args[:3]
+    except Exception as error:  # each family's code has its own ways to fail
+        raise InputError(f"transformers could not run the prompt through {model} on the CPU: {error!r:.300}") from error
+    else:
+        raise InputError(f"the prompt never reached the experts of layer {layer} of {model}")
+    if [each.is_floating_point() for each in arguments] != [True, False, True]:
+        raise InputError(f"transformers does not hand the experts of {model} their routing, so leave out --prompt")
+    x, topk_ids, topk_weights = (tensor.reshape(len(ids), -1) for tensor in arguments)
+    if not x.isfinite().all():
+        raise InputError(f"the prompt's activations are not finite in layer {layer}: {model} may lack a tensor")
+    if (topk_ids.sort(1).values.diff(dim=1) == 0).any():
+        raise InputError(f"layer {layer} of {model} sends a token to one expert twice, so leave out --prompt")
+    return x, topk_ids.int(), topk_weights.float()
+
+
+def _is_experts_module(name: str, layer: int) -> bool:
+    return name.endswith(".experts") and _layer_of(name) == layer and is_of_language_model(name)
 
 
 def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
     transformers = _transformers()
-    options = {}
-    settings = checkpoint.config.get("quantization_config")
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method in ("mxfp4", "fp8"):
-        kind = transformers.Mxfp4Config if method == "mxfp4" else transformers.FineGrainedFP8Config
-        options["quantization_config"] = kind(dequantize=True)
     try:
         config = transformers.AutoConfig.from_pretrained(_location(checkpoint), trust_remote_code=False)
-        config.num_hidden_layers = layer + 1
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[: layer + 1]
+        _keep_layers(config.get_text_config(), layer + 1)
         network, report = transformers.AutoModel.from_pretrained(
             _location(checkpoint),
             config=config,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            **options,
+            **_dequantizing(checkpoint),
         )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"transformers could not load {checkpoint.model}: {error}") from error
-    # transformers fills what is missing with random values, and those would not be the model's activations.
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{checkpoint.model} lacks {missing[0]}, which running the prompt needs")
+    except Exception as error:  # those of the config's validators, of the family's code and of its quantizer
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+        raise InputError(f"transformers could not load {checkpoint.model}, which --prompt needs ({cause})") from error
+
+    def is_run(name: str) -> bool:
+        return _layer_of(name) in range(layer if ".experts." in name else layer + 1)
+
+    # transformers fills what is missing with random values, and passes over scales that it does not know. Neither would
+    # give the model's activations.
+    for name in sorted(report["missing_keys"]):
+        if is_run(name):
+            raise InputError(f"{checkpoint.model} lacks {name}, which running the prompt needs")
+        network.state_dict()[name].fill_(torch.nan)  # such as the last norm, which the prompt should never reach
+    for name in sorted(report["unexpected_keys"]):
+        if re.search("weight_(scale|global_scale|zero_point)", name) and is_run(name):
+            raise InputError(f"transformers does not apply {name} of {checkpoint.model}, so leave out --prompt")
     return network.eval()
+
+
+def _layer_of(name: str) -> int | None:
+    found = re.search(r"\b(?:layers|blocks)\.(\d+)\.", name)
+    return int(found[1]) if found and not re.search("vision|visual|audio|mtp", name) else None
+
+
+def _keep_layers(config: Any, count: int) -> None:
+    setattr(config, "num_layers" if "num_layers" in vars(config) else "num_hidden_layers", count)
+    for name in ("layer_types", "mlp_layer_types"):
+        if vars(config).get(name):
+            setattr(config, name, getattr(config, name)[:count])
+
+
+def _dequantizing(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The options with which transformers decodes quantized weights as it loads them."""
+    kinds = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "compressed-tensors": "CompressedTensorsConfig"}
+    kind = kinds.get(QuantizationConfig.read(checkpoint, has_scales=False).method)
+    return {"quantization_config": getattr(_transformers(), kind)(dequantize=True)} if kind else {}
 
 
 def _location(checkpoint: Checkpoint) -> str:

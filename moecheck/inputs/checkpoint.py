@@ -66,6 +66,9 @@ class Checkpoint:
             stored = file.get_slice(name)
             return torch.stack([stored[row] for row in rows]) if rows else stored[:1][:0]
 
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self._json(name) if self._find(name) else {}
+
     def _file_of(self, name: str) -> str:
         if name not in self.files:
             raise InputError(f"{self.model} has no tensor {name}")

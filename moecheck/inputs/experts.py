@@ -1,8 +1,8 @@
-"""One layer's experts, from any of the layouts in which checkpoints store them."""
+"""One layer's routed experts, from a checkpoint of any family."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,176 +11,191 @@ from torch import Tensor
 from moecheck.core.activation import Activation
 from moecheck.core.case import Case
 from moecheck.core.case_parts import Source
-from moecheck.core.dtypes import FP8
 from moecheck.core.errors import InputError
+from moecheck.core.formats import find_format
 from moecheck.core.formats.fp8 import FP8_BLOCK
-from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
+from moecheck.core.input_quantization import RULES, UNQUANTIZED, InputQuantization
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection
 from moecheck.inputs.checkpoint import Checkpoint
+from moecheck.inputs.expert_tensors import Block, StoredProjection, moe_blocks, stored_projections
+from moecheck.inputs.model_config import LayerConfig
+from moecheck.inputs.model_formula import check_family, read_activation, weight_on_input
+from moecheck.inputs.quantization_config import QuantizationConfig
+from moecheck.inputs.stored_inputs import declared_rule, largest_scale
+from moecheck.inputs.stored_weights import to_projection
 
-_EXPERT_TENSOR = re.compile(r"(.*\blayers\.(\d+)\.\w+\.)((?:experts|input_linear|output_linear)\..*)")
-# The names of the gate_up and down tensors that hold all experts; of gate, up and down where each has its own.
-_FUSED = (
-    ("experts.gate_up_proj_blocks", "experts.down_proj_blocks"),
-    ("experts.gate_up_proj", "experts.down_proj"),
-    ("input_linear.weight", "output_linear.weight"),
-)
-_SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-_FP8_SCALES = "_scale_inv"  # despite the name, what a weight is multiplied by
-_WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# Families whose experts are known to be this layer's formula. Others may look alike and compute something else.
-_FAMILIES = ("deepseek_v3", "gpt_oss", "granitemoe", "kimi_k2", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
+_TENSORS = ("weight", "scales", "zeros", "global_scales", "bias")
 
 
 def moe_layers(checkpoint: Checkpoint) -> list[int]:
-    layers = sorted({int(found[2]) for name in checkpoint.files if (found := _EXPERT_TENSOR.fullmatch(name))})
-    if not layers:
-        raise InputError(f"{checkpoint.model} has no expert tensors: it is not a Mixture-of-Experts model")
-    return layers
+    return list(_blocks(checkpoint))
+
+
+@functools.lru_cache(maxsize=1)
+def _blocks(checkpoint: Checkpoint) -> dict[int, list[Block]]:
+    check_family(LayerConfig.read(checkpoint, 0))
+    if blocks := moe_blocks(checkpoint):
+        return blocks
+    if other := next((name for name in checkpoint.files if "expert" in name), None):
+        raise InputError(f"{checkpoint.model} has {other}, but no routed experts in the layers of a language model")
+    raise InputError(f"{checkpoint.model} has no expert tensors: it is not a Mixture-of-Experts model")
 
 
 @dataclass(frozen=True)
 class StoredExperts:
-    checkpoint: Checkpoint
-    layer: int
-    prefix: str  # of the MoE block, such as "model.layers.3.mlp."
-    names: frozenset[str]  # of its expert tensors, without the prefix
+    config: LayerConfig
+    block: Block
+    projections: dict[str, StoredProjection]
+    activation: Activation
+    quantization: QuantizationConfig
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, layer: int) -> "StoredExperts":
-        layers = moe_layers(checkpoint)
-        if layer not in layers:
-            raise InputError(
-                f"layer {layer} has no experts; {checkpoint.model} has them in {layers[0]} to {layers[-1]}"
+        blocks = _blocks(checkpoint)
+        if layer not in blocks:
+            raise InputError(f"layer {layer} has no experts; {checkpoint.model} has them in {_listed(list(blocks))}")
+        block, *others = blocks[layer]
+        if others:
+            raise InputError(f"layer {layer} has two sets of experts: {block.prefix[:-1]} and {others[0].prefix[:-1]}")
+        config = LayerConfig.read(checkpoint, layer)
+        projections = stored_projections(checkpoint, block, config)
+        if "gate_up" in projections and config.family is None:
+            raise config.error(
+                f"has model_type {config.model_type!r}, which is not known, and nothing in "
+                f"{projections['gate_up'].label} shows whether gate and up are its halves or alternate"
             )
-        if (family := checkpoint.config.get("model_type")) not in _FAMILIES:
-            raise InputError(f"model_type {family!r} is not one of {', '.join(_FAMILIES)}")
-        matches = [found for name in checkpoint.files if (found := _EXPERT_TENSOR.fullmatch(name))]
-        matches = [found for found in matches if int(found[2]) == layer]
-        stored = cls(checkpoint, layer, matches[0][1], frozenset(found[3] for found in matches))
-        if unread := sorted(stored.names - stored._readable()):
-            raise InputError(
-                f"cannot use {stored.prefix}{unread[0]}: experts must be 16- or 32-bit, MXFP4, or FP8 in blocks"
-            )
-        if stored._is_fp8:
-            stored._check_fp8()
-        return stored
-
-    def describe(self) -> str:
-        kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in self.names})
-        return f"{len(self.names)} tensors under {self.prefix[:-1]} of {self.checkpoint.model}: {', '.join(kinds)}"
+        activation = read_activation(config, gated=projections.keys() != {"up", "down"})
+        has_scales = any(each.names.keys() - {"weight", "bias"} for each in projections.values())
+        quantization = QuantizationConfig.read(checkpoint, has_scales)
+        quantization.check(has_scales)
+        return cls(config, block, projections, activation, quantization)
 
     @property
-    def activation(self) -> Activation:
-        config = self.checkpoint.config
-        if self._is_gpt_oss:
-            return Activation("swiglu_oai", self._setting("swiglu_alpha", 1.702), self._setting("swiglu_limit", 7.0))
-        name = config.get("hidden_act", "silu")
-        return Activation("gelu_tanh" if name in ("gelu_pytorch_tanh", "gelu_new") else name)
+    def is_interleaved(self) -> bool:
+        """Whether gate and up alternate in transformers' gate_up_proj, and so in an adapter of that parameter."""
+        return self.config.family is not None and self.config.family.interleaved == "gate_up_proj"
+
+    def describe(self) -> str:
+        modules = sorted(each.module for each in self.projections.values())
+        parts = sorted({part for each in self.projections.values() for part in each.names})
+        where = f"{len(self.block.names)} tensors under {self.block.prefix[:-1]} of {self.config.model}"
+        return f"{where}: {', '.join(parts)} of {', '.join(modules)}"
+
+    def caveats(self) -> list[str]:
+        """What was assumed, and what of the checkpoint is left out."""
+        caveats = []
+        if self.config.family is None:
+            caveats.append(
+                f"model_type {self.config.model_type!r} is not known: the formula is taken to be "
+                f"{self.activation.name}, from its config and tensor names"
+            )
+        if (rule := self.input_rule) != UNQUANTIZED:
+            caveat = f"the checkpoint quantizes the experts' inputs too, by {rule}; only cases marked in=… do so"
+            if rule in RULES:
+                caveat += f". --input-quantization {rule} follows it"
+                caveat += ", with the largest of its experts' scales" * RULES[rule].has_given_scale
+            caveats.append(caveat)
+        return caveats
+
+    @property
+    def input_rule(self) -> str:
+        """How the checkpoint says that the experts' inputs are quantized."""
+        return declared_rule(self.quantization, find_format(self._fields["weight_format"]), self.projections["down"])
+
+    def static_input_rules(self) -> tuple[InputQuantization, InputQuantization]:
+        """Where `input_rule` takes a scale: that rule for x and for the hidden values, with the checkpoint's scales."""
+        of_x = largest_scale(each for role, each in self.projections.items() if role != "down")
+        of_hidden = largest_scale([self.projections["down"]])
+        return InputQuantization.named(self.input_rule, of_x), InputQuantization.named(self.input_rule, of_hidden)
 
     def case(self, tokens: int, prompt: str | None = None, **changes: Any) -> Case:
         """A case with this layer's sizes and weights."""
-        if fused := self._fused:
-            E, rows, columns, *_ = self.checkpoint.shape(self.prefix + fused[1])
-        else:
-            E = 1 + max(int(name.split(".")[1]) for name in self.names)
-            rows, columns = self.checkpoint.shape(f"{self.prefix}experts.0.{self._separate[2]}.weight")
-        if self._is_mxfp4:
-            columns *= MXFP4_BLOCK
-        H, I = (columns, rows) if self._is_gpt_oss and not self._is_mxfp4 else (rows, columns)
-        return Case(
-            *(tokens, H, I, E, self._setting("num_experts_per_tok")),
-            weight_format="mxfp4" if self._is_mxfp4 else "fp8-block" if self._is_fp8 else "plain",
-            activation=self.activation.name,
-            bias="experts.down_proj_bias" in self.names,
-            source=Source(self.checkpoint.model, self.layer, prompt),
-            **changes,
-        )
+        source = Source(self.config.model, self.config.layer, prompt)
+        return Case(tokens=tokens, source=source, **self._fields | changes)
 
     def read(self, experts: Sequence[int], dtype: torch.dtype, device: torch.device) -> dict[str, Projection]:
         """Gate, up and down of those experts. Plain weights and biases are cast to `dtype`."""
 
-        def place(tensor: Tensor | None) -> Any:
-            if tensor is None:
-                return None
-            if tensor.dtype not in (*_WEIGHT_DTYPES, torch.uint8, *[FP8] * self._is_fp8):
-                raise InputError(f"the experts of {self.prefix} are {tensor.dtype}, which cannot be read")
-            return tensor.to(device, dtype if tensor.dtype in _WEIGHT_DTYPES else tensor.dtype).contiguous()
+        def place(q: Projection, name: str, tensor: Tensor) -> Tensor:
+            is_cast = name == "bias" or (name == "weight" and q.scales is None)
+            return tensor[: len(experts)].to(device, dtype if is_cast else tensor.dtype).contiguous()
 
-        def projection(weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Projection:
-            if self._is_fp8 and scales is not None:
-                return Projection(place(weight), scales.to(device, torch.float32).contiguous(), place(bias))
-            return Projection(place(weight), place(scales), place(bias))
+        return {
+            name: _changed(q, functools.partial(place, q))
+            for role in ("gate_up", "gate", "up", "down")
+            if role in self.projections
+            for name, q in self._read(role, experts or (0,)).items()
+        }
 
-        if not self._fused:
-            return {
-                name: projection(
-                    self._stack(f"{stored}.weight", experts),
-                    self._stack(f"{stored}.weight{_FP8_SCALES}", experts) if self._is_fp8 else None,
-                    None,
-                )
-                for name, stored in zip(("gate", "up", "down"), self._separate, strict=True)
-            }
-        gate_up, down = (self._read_fused(name, experts) for name in self._fused)
-        halves = [(None, None) if part is None else split_gate_up(part, self._is_gpt_oss) for part in gate_up]
-        gate, up = zip(*halves, strict=True)
-        return {"gate": projection(*gate), "up": projection(*up), "down": projection(*down)}
+    @functools.cached_property
+    def _fields(self) -> dict[str, Any]:
+        """The fields of a case that the checkpoint sets. The first expert stands for all."""
+        first = {name: q for role in self.projections for name, q in self._read(role, (0,)).items()}
+        _, H, I = first["down"].shape
+        for name, q in first.items():
+            if name != "down" and q.shape[1:] != (I, H):
+                raise InputError(f"in {self.block.prefix[:-1]}, {name} is {list(q.shape[1:])} and down is {[H, I]}")
+        return {
+            "hidden": H,
+            "intermediate": I,
+            "experts": self.projections["down"].experts,
+            "top_k": self.config.top_k,
+            "activation": self.activation.name,
+            "activation_parameters": self.activation.case_parameters,
+            "weight_on_input": weight_on_input(self.config),
+            "weight_format": self._common("format", {name: q.storage.name for name, q in first.items()}),
+            "bias": self._common("having a bias", {name: q.bias is not None for name, q in first.items()}),
+            **self._integer_fields(first),
+        }
 
-    def _read_fused(self, name: str, experts: Sequence[int]) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Weight [E, out, stored inputs], scales and bias."""
-        stem = name.removesuffix("_blocks")
-        weight = self.checkpoint.read(self.prefix + name, experts)
-        bias = self.checkpoint.read(f"{self.prefix}{stem}_bias", experts) if f"{stem}_bias" in self.names else None
-        if self._is_mxfp4:
-            return weight.flatten(2), self.checkpoint.read(f"{self.prefix}{stem}_scales", experts), bias
-        scales = self.checkpoint.read(self.prefix + name + _FP8_SCALES, experts) if self._is_fp8 else None
-        return weight.mT if self._is_gpt_oss else weight, scales, bias
+    def _integer_fields(self, first: dict[str, Projection]) -> dict[str, Any]:
+        if first["down"].storage.name not in ("int4", "int8"):
+            return {}
+        groups = {name: q.scales.shape[2] for name, q in first.items() if q.scales is not None}
+        sizes = {name: first[name].shape[2] // count for name, count in groups.items()}
+        return {
+            "group_size": -1 if set(groups.values()) == {1} else self._common("group size", sizes),
+            "zero_points": self._common("having zero points", {name: q.zeros is not None for name, q in first.items()}),
+        }
 
-    def _check_fp8(self) -> None:
-        settings = self.checkpoint.config.get("quantization_config")
-        block = settings.get("weight_block_size") if isinstance(settings, dict) else None
-        if block not in (None, [FP8_BLOCK, FP8_BLOCK]) or self._is_gpt_oss:
-            raise InputError(f"FP8 experts must have blocks of {FP8_BLOCK}×{FP8_BLOCK}; got {block!r:.60}")
-        if self._fused and self.case(0).intermediate % FP8_BLOCK:
-            raise InputError(f"a block of scales in {self.prefix}{self._fused[0]} covers both gate and up")
+    def _common(self, what: str, values: dict[str, Any]) -> Any:
+        if len(set(values.values())) > 1:
+            listed = ", ".join(f"{name} {value}" for name, value in sorted(values.items()))
+            raise InputError(f"the projections of {self.block.prefix[:-1]} differ in {what}: {listed}")
+        return values["down"]
 
-    def _stack(self, name: str, experts: Sequence[int]) -> Tensor:
-        weights = [self.checkpoint.read(f"{self.prefix}experts.{e}.{name}") for e in experts or (0,)]
-        if len({weight.shape for weight in weights}) > 1:
-            raise InputError(f"the experts of {self.prefix} differ in the shape of {name}")
-        return torch.stack(weights)[: len(experts)]
+    def _read(self, role: str, experts: Sequence[int]) -> dict[str, Projection]:
+        stored = self.projections[role]
+        tensors = stored.read(experts)
+        try:
+            q = to_projection(tensors, self.quantization)
+            if role != "gate_up":
+                return {role: q}
+            return _split(q, self.config.family is not None and self.config.family.interleaved == stored.module)
+        except InputError as error:
+            raise InputError(f"cannot use {stored.label}: {error}") from None
 
-    def _readable(self) -> set[str]:
-        if fused := self._fused:
-            stems = [name.removesuffix("_blocks") for name in fused]
-            extras = ("_bias", "_scales") if self._is_mxfp4 else ("_bias", _FP8_SCALES)
-            return {*fused, *(stem + extra for stem in stems for extra in extras)}
-        pattern = rf"experts\.\d+\.({'|'.join(self._separate)})\.weight({_FP8_SCALES})?"
-        return {name for name in self.names if re.fullmatch(pattern, name)}
 
-    def _setting(self, name: str, default: float | None = None) -> Any:
-        value = self.checkpoint.config.get(name, default)
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            raise InputError(f"config.json of {self.checkpoint.model} needs a number for {name}; got {value!r:.60}")
-        return value
+def _split(q: Projection, interleaved: bool) -> dict[str, Projection]:
+    out = q.shape[1]
+    if out % 2:
+        raise InputError(f"its {out} rows cannot be gate and up")
+    if "block" in q.storage.name and (interleaved or out // 2 % FP8_BLOCK):
+        raise InputError("a block of scales covers both gate and up")
 
-    @property
-    def _fused(self) -> tuple[str, str] | None:
-        return next((names for names in _FUSED if names[0] in self.names), None)
+    def half(index: int, _: str, tensor: Tensor) -> Tensor:
+        is_shared = tensor.ndim == 1 or tensor.shape[1] == 1
+        return tensor if is_shared else split_gate_up(tensor, interleaved)[index]
 
-    @property
-    def _separate(self) -> tuple[str, str, str]:
-        return _SEPARATE[f"experts.0.{_SEPARATE[1][0]}.weight" in self.names]
+    return {name: _changed(q, functools.partial(half, index)) for index, name in enumerate(("gate", "up"))}
 
-    @property
-    def _is_mxfp4(self) -> bool:
-        return self._fused == _FUSED[0]
 
-    @property
-    def _is_fp8(self) -> bool:
-        return any(name.endswith(_FP8_SCALES) for name in self.names)
+def _changed(q: Projection, change: Callable[[str, Tensor], Tensor]) -> Projection:
+    tensors: dict[str, Any] = {name: change(name, each) for name in _TENSORS if (each := getattr(q, name)) is not None}
+    return replace(q, **tensors)
 
-    @property
-    def _is_gpt_oss(self) -> bool:
-        return self.checkpoint.config["model_type"] == "gpt_oss"
+
+def _listed(layers: list[int]) -> str:
+    is_run = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+    return f"{layers[0]} to {layers[-1]}" if is_run else ", ".join(map(str, layers))

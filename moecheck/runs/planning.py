@@ -4,14 +4,16 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Final, Literal
 
-from moecheck.core.case import MAX_SLOTS, STAGES, Case, size_step, unused_fields
+from moecheck.core.case import DEFAULTS, MAX_SLOTS, STAGES, Case, size_step, unused_fields
 from moecheck.core.case_parts import AdapterFile, Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
 from moecheck.core.errors import InputError
+from moecheck.core.formats import find_format
 from moecheck.core.formats.fp8 import FP8_FORMATS
+from moecheck.core.input_quantization import RULES, UNQUANTIZED
 from moecheck.core.pins import Pins
 from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
@@ -19,8 +21,13 @@ from moecheck.inputs.presets import find_preset
 from moecheck.runs.declared import Trait, declared_cases
 from moecheck.runs.standard import at_stage, standard_cases
 
+ALL_LAYERS: Final = "all"
+Layers = tuple[int, ...] | Literal["all"]
+
 _MODEL_TOKENS = {"cpu": (1, 4), "cuda": (1, 16, 1024)}
 _MODEL_RANKS = (16,) * 6
+_OF_GROUPS = ("group_size", "zero_points")
+_CHANGE_A_PROBE = ("activation", "top_k", "weight_format", "input_quantization", *_OF_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Plan:
     cases: tuple[Case, ...]
     notes: tuple[str, ...] = ()  # where the values come from
     covers_all: bool = False  # whether it is meant to have everything that the target declares
+    input_rule: str = UNQUANTIZED  # how the checkpoint says that its inputs are quantized
 
     def is_meant_to_cover(self, feature: Trait) -> bool:
         return self.covers_all or any(holds(feature.condition, case) for case in self.cases)
@@ -37,11 +45,12 @@ def plan(
     pins: Pins,
     device_type: str,
     model: str | None = None,
-    layers: tuple[int, ...] = (),
+    layers: Layers = (),
     prompt: str | None = None,
     supports: Supports | None = None,
     adapters: Sequence[str] = (),
     lora_a_side: str | None = None,
+    lora_b_layout: str | None = None,
 ) -> Plan:
     """The standard cases are resized to fit `supports`, as far as the pins let them. Those that it implies follow."""
     preset, stage = find_preset(model) if model else None, supports.stage if supports else "layer"
@@ -49,6 +58,10 @@ def plan(
         raise InputError("--layer and --prompt need --model with a checkpoint: a folder or a hub id")
     if adapters and (not model or pins.slots is not None or pins.rank is not None):
         raise InputError("--adapter needs --model, and sets the slots and ranks itself")
+    if adapters and preset and preset.activation == "swiglu_oai" and not preset.interleaves:
+        raise InputError(f"--adapter needs the checkpoint of {model}: with a preset it would be read as gpt-oss's")
+    if lora_b_layout is not None and not adapters:
+        raise InputError("--lora-b-layout needs --adapter")
     if stage in STAGES and (adapters or (model and not preset)):
         raise InputError(f"the {stage} stage is judged on generated values: --model can only be a preset")
     tokens = pins.tokens or _MODEL_TOKENS[device_type]
@@ -64,11 +77,15 @@ def plan(
     else:
         base = _from_checkpoint(model, layers, prompt, tokens if pins.tokens or prompt is None else (), adapters)
     if adapters:
-        base = _with_files(base, adapters, layers, lora_a_side, more_tokens=not pins.tokens and prompt is None)
+        files = [AdapterFile(path, 0, lora_a_side, lora_b_layout) for path in adapters]
+        base = _with_files(base, files, layers, more_tokens=not pins.tokens and prompt is None)
     cases = dict.fromkeys(each for case in base.cases for each in _pinned(case, pins, stage))
     if supports:
-        cases = dict.fromkeys(_on_model(case, supports, pins) for case in cases)
-    return replace(base, cases=tuple(cases))
+        cases = dict.fromkeys(_on_model(case, supports, pins, base.input_rule) for case in cases)
+    other_rules = {case.input_quantization for case in cases if case.source} - {UNQUANTIZED, base.input_rule}
+    uncalibrated = [name for name in sorted(other_rules) if RULES[name].has_given_scale]
+    notes = (f"the checkpoint has no scales for {name} inputs, so fixed ones are used" for name in uncalibrated)
+    return replace(base, cases=tuple(cases), notes=(*base.notes, *notes))
 
 
 def moved_standard_cases(chosen: Sequence[Case], pins: Pins, supports: Supports | None) -> tuple[Case, ...]:
@@ -77,9 +94,21 @@ def moved_standard_cases(chosen: Sequence[Case], pins: Pins, supports: Supports 
     return tuple(dict.fromkeys(_within(case, supports, pins) for case in cases) if supports else cases)
 
 
-def _on_model(case: Case, supports: Supports, pins: Pins) -> Case:
-    """Only generated adapters, and how FP8 activations are treated, are ours to change."""
-    options: list[dict[str, Any]] = [{}, {"fp8_activations": case.weight_format in FP8_FORMATS}]
+def _on_model(case: Case, supports: Supports, pins: Pins, own_rule: str) -> Case:
+    """Only generated adapters, and how inputs are quantized, are ours to change. The checkpoint's own rule is tried
+    before the target's others."""
+    rules = () if "input_quantization" in pins.fields else (own_rule, *supports.input_quantizations)
+    for rule in dict.fromkeys((case.input_quantization, *rules)):
+        with contextlib.suppress(InputError):
+            moved = _with_suitable_adapters(replace(case, input_quantization=rule), supports, pins)
+            if not supports.refusal(moved):
+                return moved
+    return case
+
+
+def _with_suitable_adapters(case: Case, supports: Supports, pins: Pins) -> Case:
+    takes_fp8 = case.weight_format in FP8_FORMATS and case.input_quantization == UNQUANTIZED
+    options: list[dict[str, Any]] = [{}, {"fp8_activations": takes_fp8}]
     if not case.adapters and pins.slots is None:
         options.append({"ranks": case.ranks[: supports.max_slots]})
     if not case.adapters and case.stage == "layer":
@@ -101,6 +130,11 @@ def _within(case: Case, supports: Supports, pins: Pins) -> Case:
         changes["activation"] = supports.activations[case.tokens % len(supports.activations)]
     if case.weight_format in Supports().weight_formats and case.weight_format not in supports.weight_formats:
         changes["weight_format"] = supports.weight_formats[0]
+    if case.storage.has_groups and case.group_size not in supports.group_sizes:
+        changes["group_size"] = supports.group_sizes[case.tokens % len(supports.group_sizes)]
+    rules: list[dict[str, Any]] = [{"input_quantization": name} for name in supports.input_quantizations]
+    if case.input_quantization == UNQUANTIZED and UNQUANTIZED not in supports.input_quantizations:
+        changes |= rules[case.tokens % len(rules)]
     if case.indices == "int32":
         changes["indices"] = supports.indices[0]
     experts = min(case.experts, supports.max_experts or case.experts)
@@ -110,7 +144,10 @@ def _within(case: Case, supports: Supports, pins: Pins) -> Case:
     if case.split and not ranks:
         changes["split"] = replace(case.split, sharded_adapters=False)
     changes["local_experts"] = case.local_experts and tuple(e for e in case.local_experts if e < experts)
-    for more in ({}, {"bias": False}, {"dtype": supports.dtypes[0]}, {"local_experts": None}):
+    ways_round: list[dict[str, Any]] = [{}, {"bias": False}, {"dtype": supports.dtypes[0]}, {"local_experts": None}]
+    if UNQUANTIZED not in supports.input_quantizations:
+        ways_round += rules
+    for more in ways_round:
         with contextlib.suppress(InputError):
             wanted = {name: value for name, value in (changes | more).items() if name not in unused_fields(case.stage)}
             moved = Resizer(supports, pins).suited(case, wanted)
@@ -122,10 +159,9 @@ def _within(case: Case, supports: Supports, pins: Pins) -> Case:
 
 
 def _from_checkpoint(
-    model: str, layers: tuple[int, ...], prompt: str | None, tokens: tuple[int, ...], adapters: Sequence[str]
+    model: str, layers: Layers, prompt: str | None, tokens: tuple[int, ...], adapters: Sequence[str]
 ) -> Plan:
     # These import torch, which the command otherwise leaves to its worker.
-    from moecheck.inputs.adapters import first_common_layer
     from moecheck.inputs.capture import tokenize
     from moecheck.inputs.checkpoint import Checkpoint
     from moecheck.inputs.experts import StoredExperts, moe_layers
@@ -136,29 +172,47 @@ def _from_checkpoint(
         if max(tokens, default=0) > length:
             raise InputError(f"the prompt has {length} tokens, fewer than the {max(tokens)} asked for")
         tokens = tokens or (length,)
-    layers = layers or (first_common_layer(adapters) if adapters else moe_layers(checkpoint)[0],)
-    stored = [StoredExperts.find(checkpoint, layer) for layer in layers]
-    notes = [each.describe() for each in stored]
+    chosen = _chosen_layers(layers, _adapted_layers(adapters) if adapters else moe_layers(checkpoint))
+    stored = [StoredExperts.find(checkpoint, layer) for layer in chosen]
+    notes = [stored[0].describe()]
+    if len(stored) > 1:
+        notes.append(f"and the experts of layer{'s' * (len(stored) > 2)} {', '.join(map(str, chosen[1:]))}")
+    notes += dict.fromkeys(caveat for each in stored for caveat in each.caveats())
     inputs = "generated inputs" if prompt is None else "activations and routing captured from the prompt"
     notes.append(f"{inputs}{'; generated adapters' * (not adapters)}; routed experts only")
-    return Plan(tuple(each.case(T, prompt, ranks=_MODEL_RANKS) for each in stored for T in tokens), tuple(notes))
+    cases = tuple(each.case(T, prompt, ranks=_MODEL_RANKS) for each in stored for T in tokens)
+    rule = next((each.input_rule for each in stored if each.input_rule in RULES), UNQUANTIZED)
+    return Plan(cases, tuple(notes), input_rule=rule)
 
 
-def _with_files(base: Plan, paths: Sequence[str], layers: tuple[int, ...], side: str | None, more_tokens: bool) -> Plan:
+def _chosen_layers(layers: Layers, available: Sequence[int]) -> Sequence[int]:
+    return available if layers == ALL_LAYERS else layers or available[:1]
+
+
+def _adapted_layers(paths: Sequence[str]) -> list[int]:
+    from moecheck.inputs.adapter_folder import AdapterFolder
+
+    if layers := set.intersection(*(AdapterFolder(path).expert_layers() for path in paths)):
+        return sorted(layers)
+    raise InputError("there is no layer in which all the adapters have expert tensors")
+
+
+def _with_files(base: Plan, files: Sequence[AdapterFile], layers: Layers, more_tokens: bool) -> Plan:
     """With `more_tokens`, the largest batch is raised to one that holds every adapter and a base token."""
-    from moecheck.inputs.adapters import StoredAdapter, first_common_layer
+    from moecheck.inputs.adapters import StoredAdapter
 
+    paths = [file.path for file in files]
     if len(paths) > MAX_SLOTS:
         raise InputError(f"--adapter is given {len(paths)} times; the limit is {MAX_SLOTS}")
     cases, notes, most = [], dict.fromkeys(base.notes), max(case.tokens for case in base.cases)
     for case in base.cases:
-        for layer in (case.source.layer,) if case.source else layers or (first_common_layer(paths),):
-            stored = [StoredAdapter(AdapterFile(path, layer, side), case) for path in paths]
+        for layer in (case.source.layer,) if case.source else _chosen_layers(layers, _adapted_layers(paths)):
+            stored = [StoredAdapter(replace(file, layer=layer), case) for file in files]
             notes |= dict.fromkeys(f"slot {slot}: {each.describe()}" for slot, each in enumerate(stored))
-            files = {"ranks": tuple(each.rank for each in stored), "adapters": tuple(each.file for each in stored)}
+            slots = {"ranks": tuple(each.rank for each in stored), "adapters": tuple(each.file for each in stored)}
             tokens = max(most, len(paths) + 1) if more_tokens and case.tokens == most else case.tokens
-            cases.append(replace(case, **files, tokens=tokens, shared_a=all(each.shares_a for each in stored)))  # type: ignore[arg-type]
-    return Plan(tuple(cases), tuple(notes))
+            cases.append(replace(case, **slots, tokens=tokens, shared_a=all(each.shares_a for each in stored)))  # type: ignore[arg-type]
+    return replace(base, cases=tuple(cases), notes=tuple(notes))
 
 
 def _fitted(case: Case, pins: Pins) -> Case:
@@ -166,8 +220,10 @@ def _fitted(case: Case, pins: Pins) -> Case:
     values = {name: getattr(case, name) for name in ("hidden", "intermediate", "experts", "top_k", "weight_format")}
     if pins.fields.get("fp8_activations") and case.weight_format not in FP8_FORMATS:
         values["weight_format"] = "fp8-channel"
+    if pins.fields.keys() & _OF_GROUPS and not case.storage.has_groups:
+        values["weight_format"] = "int4"
     values |= pins.fields
-    if case.values == "exact" and (pins.slots or {"activation", "top_k", "weight_format"} & set(pins.fields)):
+    if case.values == "exact" and (pins.slots or pins.fields.keys() & _CHANGE_A_PROBE):
         values["values"] = "unit"  # a probe is exact only as it was made
     if "top_k" not in pins.fields:
         values["top_k"] = min(values["top_k"], values["experts"])
@@ -177,19 +233,29 @@ def _fitted(case: Case, pins: Pins) -> Case:
         values["split"] = None  # a standard split fits only the sizes that it was made for
     tp = pins.tp or (1 if "intermediate" in pins.fields or pins.ep else case.tp_size)
     sizes = {"hidden": 1, "intermediate": tp}
-    if "weight_format" not in pins.fields:
+    if not pins.fields.keys() & {"weight_format", *_OF_GROUPS}:
         if any(pins.fields.get(name, 0) % size_step(case.weight_format, parts) for name, parts in sizes.items()):
             values["weight_format"] = "plain"
-    for name, parts in sizes.items():
+    values = _with_dependents(case, values)
+    now = vars(case) | values
+    for name, parts in (sizes | {"shared_intermediate": tp}).items():
         if name not in pins.fields:
-            values[name] += -values[name] % size_step(values["weight_format"], parts)
-    values["shared_intermediate"] = case.shared_intermediate + -case.shared_intermediate % size_step(
-        values["weight_format"], tp
-    )
-    if values["weight_format"] not in FP8_FORMATS:
+            step = size_step(now["weight_format"], parts, now["group_size"], now["input_quantization"])
+            values[name] = now[name] + -now[name] % step
+    if now["weight_format"] not in FP8_FORMATS or now["input_quantization"] != UNQUANTIZED:
         values["fp8_activations"] = False
     local = case.local_experts and tuple(e for e in case.local_experts if e < values["experts"])
     return replace(case, **values, local_experts=local, tp_size=tp, tp_rank=min(case.tp_rank, tp - 1))
+
+
+def _with_dependents(case: Case, changes: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a weight format or an activation do not outlive it."""
+    stale: list[str] = []
+    if not find_format(changes.get("weight_format", case.weight_format)).has_groups:
+        stale += _OF_GROUPS
+    if changes.get("activation", case.activation) != case.activation:
+        stale.append("activation_parameters")
+    return {name: DEFAULTS[name] for name in stale} | changes
 
 
 def _pinned(case: Case, pins: Pins, stage: str) -> Iterator[Case]:
@@ -198,7 +264,8 @@ def _pinned(case: Case, pins: Pins, stage: str) -> Iterator[Case]:
         ranks = ((ranks or _MODEL_RANKS) * MAX_SLOTS)[: pins.slots]
     if pins.rank is not None:
         ranks = (pins.rank,) * len(ranks)
-    case = replace(case, **pins.fields, ranks=ranks, disabled=tuple(s for s in case.disabled if s < len(ranks)))
+    disabled = tuple(slot for slot in case.disabled if slot < len(ranks))
+    case = replace(case, **_with_dependents(case, pins.fields), ranks=ranks, disabled=disabled)
     if pins.ep or pins.tp:
         case = replace(case, local_experts=None, tp_size=1, tp_rank=0)
     if pins.splits:
