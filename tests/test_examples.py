@@ -49,6 +49,18 @@ def test_sglangs_fused_experts():
     assert not_passed("sglang_fused_experts.py:TARGET", cases) == []
 
 
+@needs("sglang")
+def test_sglangs_quantized_experts():
+    base = Case(3, 256, 128, 2, 1, weight_format="fp8-channel")
+    cases = [
+        *(replace(base, input_quantization=rule) for rule in ("fp8-token", "fp8-static")),
+        replace(base, weight_format="fp8-block", input_quantization="fp8-group"),
+        replace(base, weight_format="int8", group_size=-1, input_quantization="int8-token"),
+        replace(base, weight_format="int8", group_size=128, input_quantization="int8-group-truncated"),
+    ]
+    assert not_passed("sglang_fused_experts.py:QUANTIZED", cases) == []
+
+
 def test_a_source_tree_runs_only_the_files_asked_for_and_leaves_no_trace(tmp_path, monkeypatch):
     (tmp_path / "engine").mkdir()
     (tmp_path / "engine/__init__.py").write_text("raise RuntimeError('no GPU')")

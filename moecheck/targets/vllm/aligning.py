@@ -14,6 +14,7 @@ from moecheck.targets.vllm.adapters import TokenMap, is_recent
 from moecheck.targets.vllm.experts import MAX_EXPERTS
 from moecheck.targets.vllm.library import MOE, find
 
+library.start()
 _align = find("moe_align_block_size", f"{MOE}.moe_align_block_size")
 _SUPPORTS = Supports(
     max_experts=MAX_EXPERTS, indices=("int32", "int64"), excludes={"vLLM aligns no empty batch": {"tokens": 0}}

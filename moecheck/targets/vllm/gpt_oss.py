@@ -2,8 +2,9 @@
 
 from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.targets.vllm.experts import vllm_target
-from moecheck.targets.vllm.library import MOE, find
+from moecheck.targets.vllm.library import MOE, find, start
 
+start()
 _MODULE = f"{MOE}.experts.gpt_oss_triton_kernels_moe"
 
 UNFUSED = vllm_target(

@@ -16,9 +16,12 @@ from typing import Any
 import torch
 
 from moecheck.core.errors import InputError, Unsupported
+from moecheck.targets.vllm import source_tree
 
 KNOWN_VERSIONS = ("0.35", "0.20.2")
 MOE = "model_executor.layers.fused_moe"
+QUANTIZATION = "model_executor.layers.quantization.utils"
+_NEED_NO_GPU = "only vllm-triton and vllm-lora"
 _HELD = contextlib.ExitStack()  # vLLM's layers read a current configuration, which lasts as long as the process
 
 
@@ -56,7 +59,7 @@ def notes() -> tuple[str, ...]:
 def start() -> None:
     where = folder()
     if not torch.cuda.is_available():
-        raise InputError(f"vLLM is in {where}, but this target needs an NVIDIA GPU; only vllm-lora runs without one")
+        raise InputError(f"vLLM is in {where}, but this target needs an NVIDIA GPU; {_NEED_NO_GPU} run without one")
     if "VLLM_LOGGING_LEVEL" not in os.environ:  # or it warns of an untuned shape at every case
         os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
         logging.getLogger("vllm").setLevel(logging.ERROR)
@@ -67,9 +70,21 @@ def start() -> None:
         raise InputError(f"vLLM {version()} in {where} did not start: {type(error).__name__}: {error}") from error
 
 
+@contextlib.contextmanager
+def importable() -> Iterator[None]:
+    """Around any use of vLLM. Without a GPU, that is a part of its source, with stand-ins for the rest."""
+    if torch.cuda.is_available():
+        start()
+        yield
+    else:
+        folder()  # if there is none, this says where to get one
+        with source_tree.experts().importable():
+            yield
+
+
+@importable()
 def find(name: str, *modules: str) -> Any:
     """`name` from the first of those modules of vLLM that has it."""
-    start()
     for module in modules:
         if folder().joinpath(*module.split(".")).with_suffix(".py").is_file():
             if (found := getattr(importlib.import_module(f"vllm.{module}"), name, None)) is not None:
