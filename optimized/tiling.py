@@ -53,14 +53,18 @@ _HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def choose_tiling(
-    device: torch.device, dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int
+    device: torch.device, dtype: torch.dtype, weight_format: str, load: float, slots: int, rank: int, width: int = 256
 ) -> Tiling:
-    """`load` is the mean number of pairs an expert. The format is `STORED` for weights that were not packed."""
+    """`load` is the mean number of pairs an expert. The format is `STORED` for weights that were not packed.
+
+    `width` is the larger of H and I. Only the interpreter's tiles depend on it, since they need no compiling.
+    """
     card = cards.of(device)
     if card is None:
-        # The interpreter's cost is by operation, not by element: few, large tiles.
-        tile = Tile(16 if load <= 16 else 64, 256, MXFP4_DEPTH)
-        return Tiling(tile, tile, Tile(16 if load <= 16 * slots else 64, 128, 256), 64)
+        # The interpreter's cost is mostly by operation: few tiles, but none larger than the problem needs.
+        columns, ranks = _covering(width, 256), _covering(rank, 64)
+        tile = Tile(16 if load <= 16 else 64, columns, MXFP4_DEPTH)
+        return Tiling(tile, tile, Tile(16 if load <= 16 * slots else 64, 2 * ranks, columns), ranks)
     tiling = gpu_tiling(dtype, weight_format, load, slots, rank)
     if card.shared_bytes < _HOPPER_SHARED_BYTES:
         small = Tile(min(tiling.gate_up.pairs, 32), 32, tiling.gate_up.depth, 4, min(tiling.gate_up.stages, 2))
@@ -76,9 +80,14 @@ def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, 
     # Blocks hold a group of mean size whole. Larger ones pay only once groups fill a few of them.
     pairs = 128 if load > 160 else 64 if load > 26 else 32 if load > 13 else 16
     gate_up, down = {"plain": _PLAIN, "mxfp4": _MXFP4, "fp8": _FP8, "int8": _FP8, STORED: _STORED}[weight_format][pairs]
-    ranks = min(64, triton.next_power_of_2(max(16, rank)))
+    ranks = _covering(rank, 64)
     if load < 1:  # narrow tiles of ranks make enough programs to fill the card
         shrink = Tile(16, min(32, ranks), 256, 4, 4)
     else:
         shrink = Tile(16, ranks, 128, 4, 4) if load <= 16 * slots else Tile(64, ranks, 64, 4, 4)
     return Tiling(gate_up, down, shrink, ranks)
+
+
+def _covering(size: int, most: int) -> int:
+    """The least side of a tile that holds `size`, up to `most`."""
+    return min(most, triton.next_power_of_2(max(16, size)))

@@ -33,8 +33,8 @@ class TritonExperts:
             self._adapters.load(p)
 
     def __call__(self, p: Problem, tiling: Tiling | None = None) -> tuple[Tensor, Tensor]:
-        load = p.topk_ids.numel() / p.experts
-        tiling = tiling or choose_tiling(p.x.device, p.x.dtype, self.format, load, p.slots, self.rank)
+        load, width = p.topk_ids.numel() / p.experts, max(p.hidden, p.intermediate)
+        tiling = tiling or choose_tiling(p.x.device, p.x.dtype, self.format, load, p.slots, self.rank, width)
         adapters = self._adapters if p.slots else None
         if adapters:
             pairs = AlignProblem(p.topk_ids, p.token_slot, p.slot_enabled, p.experts, tiling.shrink.pairs, p.expert_map)
