@@ -80,7 +80,7 @@ class BlockExpectation:
         if exact.judge(output, diagnose=False).status != "fail":
             return self._unless_unchecked(exact.judge(output, **options))
 
-        fit, is_crowded = self._fitter.fit(output, self._all, ids), self._choices.is_crowded
+        fit, is_crowded = self._fitter.fit(output, ids), self._choices.is_crowded
         fitted = self._expectation(ids, fit.weights, fit.gates)
         if fitted.judge(output, diagnose=False).status != "fail":
             return self._unless_unchecked(fitted.judge(output, **options))

@@ -22,6 +22,7 @@ from moecheck.reference import routing
 
 _SWEEPS = 8  # the experts' shares are nearly at right angles, so the first does most of the fit
 _NUDGE = 2.0**-12
+_SCAN_STEPS = 33
 
 
 class Gates(NamedTuple):
@@ -64,14 +65,22 @@ class Fitter:
                 torch.cat([ids, best[crowded], found[is_allowed]]),
             )
         if len(tokens):
-            order = self.fit(output, tokens, ids).misfit.argsort(stable=True)
+            order = self._fits(output, tokens, ids).misfit.argsort(stable=True)
             order = order[tokens[order].argsort(stable=True)]
             firsts = order[tokens[order].diff(prepend=tokens.new_full((1,), -1)) != 0]
             best[tokens[firsts]] = ids[firsts]
         return best
 
-    def fit(self, output: Tensor, tokens: Tensor, ids: Tensor) -> Fit:
-        """The weights within their error that bring those tokens' experts `ids` [n, k] nearest to the output."""
+    def fit(self, output: Tensor, ids: Tensor) -> Fit:
+        """The weights within their error that bring each token's experts `ids` [T, k] nearest to the output."""
+        tokens = torch.arange(len(ids), device=ids.device)
+        fit = self._fits(output, tokens, ids)
+        if self._layer.weighted != "input" or not self._layer.follows_quantization:
+            return fit
+        pieces = tokens.split(max(1, self._at_once // _SCAN_STEPS))
+        return fit._replace(weights=torch.cat([self._scanned(output, each, ids[each], fit.gates) for each in pieces]))
+
+    def _fits(self, output: Tensor, tokens: Tensor, ids: Tensor) -> Fit:
         pieces = zip(tokens.split(self._at_once), ids.split(self._at_once), strict=True)
         return Fit(*map(torch.cat, zip(*(self._fit(output, *each) for each in pieces), strict=True)))
 
@@ -88,6 +97,26 @@ class Fitter:
         changes = _bounded_least_squares(directions, z, torch.cat([error, self._gates.error[tokens]], 1))
         misfit = (z - (changes[:, :, None] * directions).sum(1)).square().sum(1)
         return Fit(weights + changes[:, :-1], self._gates.exact[tokens] + changes[:, -1:], misfit)
+
+    def _scanned(self, output: Tensor, tokens: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+        """A weight on a quantized input moves the output in jumps, as codes flip. So its values are tried in turn,
+        most densely near the exact one."""
+        weights, error = (each.nan_to_num(0, 0, 0) for each in self._slack.weights(tokens, ids))
+        steps = torch.linspace(-1, 1, _SCAN_STEPS, dtype=weights.dtype, device=weights.device)
+        tried = weights[:, :, None] + error[:, :, None] * steps * steps.abs()
+        terms = self._of_experts(tokens, ids.repeat_interleave(_SCAN_STEPS, 1), tried.flatten(1))
+        value, variance = (each.unflatten(1, tried.shape[1:]) for each in (terms.value, terms.variance))
+        shared = self._of_shared(tokens)
+        wanted = output[tokens, None] - shared.slope * gates[tokens, None]
+
+        rows, pairs = torch.arange(len(ids), device=ids.device)[:, None], torch.arange(ids.shape[1], device=ids.device)
+        best = torch.full_like(ids, _SCAN_STEPS // 2)
+        for j in pairs.tolist() * 2:
+            others = rows, pairs[pairs != j], best[:, pairs != j]
+            total, total_variance = (each[:, j] + each[others].sum(1, keepdim=True) for each in (value, variance))
+            z = _finite((wanted - total) / self._sigma(total, total_variance + shared.variance))
+            best[:, j] = z.square().sum(2).argmin(1)
+        return tried[rows, pairs, best]
 
     def _searched(self, output: Tensor, tokens: Tensor, choices: Choices, width: int) -> Tensor:
         """[n, k]. From the exact router's choice, exchange one expert for another while that fits better.

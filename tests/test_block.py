@@ -49,6 +49,13 @@ def test_a_block_that_rounds_every_step_passes(router):
     assert result.status == "pass", result.reason
 
 
+def test_a_weight_on_a_quantized_input_may_flip_codes():
+    case = Case(24, 64, 32, 8, 2, "float16", seed=58, stage="block", router="sqrt-softplus", weight_on_input=True)
+    p = block_problem(replace(case, input_quantization="mxfp4-ceil"), CPU)
+    assert moecheck.judge_block(p, in_block.EagerBlock(p)(p))
+    assert moecheck.judge_block(p, output_of(with_router(p, scale=1.02))).status == "fail"
+
+
 @pytest.mark.parametrize(
     ("name", "case"),
     [
