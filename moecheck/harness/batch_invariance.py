@@ -60,5 +60,5 @@ def departure(own: list[Tensor], other: list[Tensor], tokens: Tensor, words: str
     who = f"tokens {name_indices(named)} have" if len(named) > 1 else f"token {named[0]} has"
     return (
         f"The target promises batch invariance, but {who} other bits {words} than in the case's batch of "
-        f"{len(own[0]):,}: {elements:,} of the elements changed, by up to {largest:.2g}."
+        f"{len(own[0]):,}: {elements:,} elements of that batch differ, by up to {largest:.2g}."
     )
