@@ -40,7 +40,7 @@ def first_failure(target, keep, device):
 
 def test_each_feature_stands_alone_and_meets_every_companion():
     cases = declared_cases(Supports.everything(), Pins())
-    assert len(cases) < 300
+    assert len(cases) < 500
     assert {case.input_quantization for case in cases if case.ranks and case.values == "unit"} == {"none", *RULES}
     for name, has in FLAGS.items():
         with_it = list(filter(has, cases))
@@ -53,10 +53,10 @@ def test_each_feature_stands_alone_and_meets_every_companion():
         assert any(case.calls and case.relations for case in ordinary), name
 
 
-def test_each_activation_meets_each_format_unless_the_lists_are_long():
-    few = tuple(WEIGHT_FORMATS)[:4]
-    cases = declared_cases(Supports(weight_formats=few, activations=ALL_ACTIVATIONS), Pins())
-    assert {(case.activation, case.weight_format) for case in cases} == set(itertools.product(ALL_ACTIVATIONS, few))
+def test_each_activation_meets_each_format():
+    cases = declared_cases(Supports(weight_formats=tuple(WEIGHT_FORMATS), activations=ALL_ACTIVATIONS), Pins())
+    pairs = {(case.activation, case.weight_format) for case in cases if case.values == "unit"}
+    assert pairs == set(itertools.product(ALL_ACTIVATIONS, WEIGHT_FORMATS))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """The cases of `moecheck check` that follow from what a target declares.
 
 Each declared feature gets a case alone. It must also meet each companion: every activation, weight format and dtype,
-adapters, one token, further calls and the hostile values. Those pairs are packed into few cases. Where two lists are so
-long that all their pairs would take too many, each member of one meets some of the other.
+adapters, one token, more tokens than a tile holds, padding, further calls and the hostile values. Those pairs are
+packed into few cases. An input rule meets only some members of another list, if both lists are long.
 """
 
 import contextlib
@@ -35,7 +35,8 @@ Changes = dict[str, Any]
 _ANY_MEMORY = 2**62  # a case past the memory budget is skipped when it runs, with the bytes that it needs
 _SIZES: tuple[Changes, ...] = ({"tokens": 7}, {"hidden": 64}, {"intermediate": 32}, {"experts": 4}, {"top_k": 2})
 _MOST_THIN_PRODUCTS = 2**33
-_MOST_PAIRS = 48  # between two lists
+_MOST_PAIRS = 48  # between the input rules and another list
+_PAST_A_TILE = 17  # tokens
 
 
 @dataclass(frozen=True)
@@ -147,10 +148,11 @@ def _of_stage(traits: list[Trait], stage: str) -> list[Trait]:
 
 
 def _companions(supports: Supports) -> list[Trait]:
-    kinds = ("dtype", "weight_format", "activation", "router", "ranks")
+    kinds = ("dtype", "weight_format", "activation", "router", "ranks", "padded_tokens")
     found = [each for each in declared_features(supports) if len(each.changes) == 1 and each.changes.keys() & kinds]
     # Three experts, since a lone token's first may be missing and its second remote.
     found.append(Trait("one token", {"tokens": 1}, {"tokens": 1, "top_k": min(3, supports.max_experts or 3)}, True))
+    found.append(Trait("a second tile", {"tokens": {"min": _PAST_A_TILE}}, {"tokens": _PAST_A_TILE}))
     if supports.stage == "layer":
         found.append(Trait("further calls", {"further_calls": True}, {"relations": True, "calls": (1, 11)}))
     else:
@@ -168,7 +170,7 @@ def _wanted_pairs(features: list[Trait], companions: list[Trait]) -> Iterator[tu
         if feature.name == "cuda_graphs" and companion.among == "values":  # a replay does not look at values
             continue
         lengths = [sizes[each.among] if each.among else 1 for each in (feature, companion)]
-        stride = min(-(-math.prod(lengths) // _MOST_PAIRS), *lengths)
+        stride = min(-(-math.prod(lengths) // _MOST_PAIRS), *lengths) if feature.among == "input_quantization" else 1
         if (traits.index(feature) + traits.index(companion)) % stride == 0:
             yield feature, companion
 
