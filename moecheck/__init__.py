@@ -25,6 +25,7 @@ _HOMES = {
     "core.stages": ["ActivateProblem", "CombineProblem", "LoraProblem", "ProjectProblem", "RouteProblem", "Stage"],
     "core.supports": ["Supports"],
     "core.target": ["Target"],
+    "engines.watching": ["watch"],
     "inputs.vllm_layout": ["from_vllm"],
     "inputs.building": ["build"],
     "harness.asserting": ["assert_passes"],

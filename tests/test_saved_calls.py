@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from moecheck import Case, InputError, Problem, build, reference
+from moecheck.inputs.saved import saved_case
+from tests.commands import EXAMPLE
 
 PLAIN = Case(5, 64, 64, 3, 2)
 
@@ -30,6 +32,10 @@ def test_it_comes_back_whole(changes, tmp_path):
     }
     assert (back.activation, back.shared_a, back.fp8_activations) == (p.activation, p.shared_a, p.fp8_activations)
     assert torch.equal(reference.layer(back), reference.layer(p))
+    described = saved_case(back, tmp_path / "call.safetensors")
+    for name in changes.keys() - {"ranks", "disabled", "local_experts", "strided_x"}:
+        assert getattr(described, name) == getattr(replace(PLAIN, **changes), name)
+    assert torch.equal(build(described).up.dense(0), p.up.dense(0))
 
 
 def test_bad_files_are_refused_with_the_cause(tmp_path):
@@ -45,3 +51,17 @@ def test_bad_files_are_refused_with_the_cause(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             Problem.load(tmp_path / name)
+
+
+def test_replay_runs_a_target_on_it(moecheck, tmp_path):
+    build(replace(PLAIN, ranks=(8,), assignment="single")).save(tmp_path / "call.safetensors")
+    ran = moecheck("replay", "call.safetensors", f"--target={EXAMPLE}:forgets_the_down_adapter")
+    assert ran.returncode == 1, ran.stderr
+    assert "missing down adapter term" in ran.stdout
+
+
+def test_a_case_does_not_outlive_its_file(tmp_path):
+    path, p = tmp_path / "call.safetensors", build(PLAIN)
+    p.select(slice(2)).save(path)
+    with pytest.raises(InputError, match="holds another call"):
+        build(saved_case(p, path))

@@ -1,17 +1,18 @@
 """Faults planted in a running transformers model are traced to their layer and their side."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
-from moecheck import InputError, judge
+from moecheck import InputError, judge, watch
 from moecheck.core.saved_call import SavedCall
 from moecheck.engines import files
 from moecheck.engines import transformers as engine
-from moecheck.engines.watching import watch
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+tokenizers = pytest.importorskip("tokenizers")
 
 PROMPT = torch.arange(3, 23)[None]
 SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "head_dim": 32}
@@ -153,3 +154,23 @@ def test_few_experts_are_read_at_once(written, device, monkeypatch):
         model(input_ids=PROMPT.to(device))
     assert seen
     assert max(map(len, read)) == 3
+
+
+def test_audit_blames_the_loader_and_replay_needs_only_its_file(written, moecheck, tmp_path):
+    """PEFT reads lora_B in its own order, whatever the adapter's config says."""
+    checkpoint, adapter, _ = written["qwen3"]
+    shutil.copytree(checkpoint, tmp_path / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(64)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    other = shutil.copytree(adapter, tmp_path / "other")
+    settings = json.loads((other / "adapter_config.json").read_text())
+    (other / "adapter_config.json").write_text(json.dumps(settings | {"lora_B_layout": "grouped_by_expert"}))
+
+    audited = moecheck("audit", "--model=model", "--adapter=other", "--prompt=w5 w9 w7 w30 w2", "--out=audit")
+    assert audited.returncode == 1, audited.stderr
+    assert "Layer 1 is the first to depart" in audited.stdout
+    assert "its weights were loaded wrongly" in audited.stdout
+    shutil.rmtree(tmp_path / "model")
+    replayed = moecheck("replay", "audit/layer-1.safetensors")
+    assert (replayed.returncode, replayed.stdout[:39]) == (1, "FAIL  the recorded output of layer 1 in")

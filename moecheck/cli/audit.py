@@ -10,7 +10,7 @@ import typer
 from rich.text import Text
 from typer import Option
 
-from moecheck.cli.display import console, plain, say, status_text
+from moecheck.cli.display import console, say, say_outcome, status_text
 from moecheck.cli.options import Device
 from moecheck.core.case import DTYPES
 from moecheck.core.errors import InputError
@@ -59,7 +59,9 @@ def audit(
     with watch(network, model, adapters, folder, tokens, calls=(len(prompts) + 1) * (len(adapters) + 1)) as seen:
         transformers.run(network, prompts)
     _show(seen)
-    raise typer.Exit(1 if seen.first_failure is not None else 0 if seen else 2)
+    status = 1 if seen.first_failure is not None else 0 if seen else 2
+    say_outcome(status, str(seen))
+    raise typer.Exit(status)
 
 
 def _show(seen: "Seen") -> None:
@@ -74,10 +76,6 @@ def _show(seen: "Seen") -> None:
         if first.file:
             say(f"  {shlex.join(['moecheck', 'replay', str(first.file)])}")
             say("  That file holds some of your weights and activations.\n")
-    word, colour = (
-        ("FAIL", "bold red") if first is not None else ("PASS", "bold green") if seen else ("NO PASS", "bold yellow")
-    )
-    console.print(Text.assemble((word, colour), plain(f"  {seen}")))
 
 
 def _row(result: "CallResult") -> Text:

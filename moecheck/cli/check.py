@@ -104,15 +104,30 @@ def check(
 
 
 def replay(
-    file: Annotated[Path, Argument(help="A file from failures/, or a case in JSON.")],
-    target: TargetName = "optimized",
+    file: Annotated[Path, Argument(help="A file from failures/, a case in JSON, or a saved call (.safetensors).")],
+    target: Annotated[
+        str | None, Option(help="As for check. Default: the output that a saved call holds, or else optimized.")
+    ] = None,
     device: Device = "auto",
     out: Out = None,
     case_timeout: Timeout = 300,
     memory: Memory = None,
 ) -> None:
-    """Run a saved case again."""
-    case, found_on = read_case(file)
+    """Run a saved case or call again."""
+    if file.suffix == ".safetensors":
+        from moecheck.cli.recorded import judge_recorded
+        from moecheck.core.saved_call import SavedCall
+        from moecheck.inputs.saved import saved_case
+
+        saved = SavedCall.load(file)
+        if target is None and saved.output is not None:
+            if out:
+                raise InputError("--out records the run of a target: give --target too")
+            raise typer.Exit(judge_recorded(saved, device))
+        case, found_on = saved_case(saved.problem, file.resolve()), None
+    else:
+        case, found_on = read_case(file)
+    target = target or "optimized"
     # A file never chooses the code that runs.
     notes = (f"this case failed on {found_on}; --target chooses what runs",) if found_on not in (None, target) else ()
     with Worker(target, device, case_timeout, memory) as worker:

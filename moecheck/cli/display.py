@@ -38,6 +38,11 @@ def complain(text: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text.assemble(("error: ", "bold red"), plain(text)))
 
 
+def say_outcome(exit_status: int, text: str) -> None:
+    word, colour = (("PASS", "bold green"), ("FAIL", "bold red"), ("NO PASS", "bold yellow"))[exit_status]
+    console.print(Text.assemble((word, colour), plain(f"  {text}")))
+
+
 def status_text(status: str, width: int = 0) -> Text:
     return Text(status.ljust(width), _COLOURS.get(status, "yellow"))
 
@@ -89,8 +94,7 @@ def show_verdict(tally: Tally, status: int, target: str, info: dict[str, Any], n
             say(f"            {config}  ×{cases}", "dim")
     for (kind, reason), times in tally.reasons.items():
         console.print(Text.assemble(status_text(kind), plain(f" ×{times}: {reason}")))
-    word, colour = (("PASS", "bold green"), ("FAIL", "bold red"), ("NO PASS", "bold yellow"))[status]
-    console.print(Text.assemble((word, colour), plain(f"  {target}: {tally}, on {info['device']}")))
+    say_outcome(status, f"{target}: {tally}, on {info['device']}")
     if "precision" in info:  # runs of the first release do not record it
         say(f"  Precision contract: {Precision.from_dict(info['precision'])}.")
     for note in notes:

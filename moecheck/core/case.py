@@ -203,6 +203,7 @@ class Case:
     repeated_ids: bool = _opt_in("repeated_ids", "with an expert twice in a token", read_by=_GIVEN_IDS)
     padded_tokens: bool = _opt_in("padded_tokens", "with padding tokens of NaN", read_by=_SUMMED)
     shared_gate: bool = _opt_in("shared_gate", "with a gate on the shared expert", read_by={"block"})
+    saved_call: str | None = declare(None, read_by={"layer"})  # a file with all the tensors, which the rest describes
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -212,6 +213,8 @@ class Case:
             raise InputError("source must be an object with model, layer and prompt")
         if not isinstance(self.split, Split | None):
             raise InputError("split must be an object with ep and tp")
+        if not isinstance(self.saved_call, str | None):
+            raise InputError("saved_call must be a file's path")
         require_int("tp_rank", self.tp_rank, 0, self.tp_size - 1)
         self._freeze_list("ranks", 1, MAX_RANK, distinct=False)
         self._freeze_list("disabled", 0, self.slots - 1, distinct=True)
@@ -434,6 +437,8 @@ class Case:
             parts.insert(0, f"{self.stage}:")
         if self.source:
             parts.insert(0, f"layer {self.source.layer}")
+        if self.saved_call:
+            parts.insert(0, "saved call")
         if self.ranks:
             low, high = min(self.ranks), max(self.ranks)
             off = f" ({len(self.disabled)} off)" if self.disabled else ""

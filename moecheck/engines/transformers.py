@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ from moecheck.core.layouts import split_gate_up
 from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.core.problem import Projection
 from moecheck.engines.calls import EngineCall
+from moecheck.inputs.capture import experts_modules
 
 # PEFT adds B·A to the weight. A checkpoint's quantized weights are decoded to the model's dtype.
 _PRECISION = Precision({*USUAL_PLACES, "merged_weight", "weight"})
-_EXPERTS = re.compile(r"(?!.*(?:vision|visual|audio|mtp)).*\b(?:layers|blocks)\.(\d+)\.(?:\w+\.)*experts")
 
 # Given a layer and a function that makes its call, or raises `InputError`. It must call that at once or never.
 Listener = Callable[[int, Callable[[], EngineCall]], None]
@@ -26,7 +25,7 @@ Listener = Callable[[int, Callable[[], EngineCall]], None]
 @contextlib.contextmanager
 def listening(model: Any, adapters: Sequence[str] | int, listener: Listener) -> Iterator[None]:
     """`adapters` are the model's names for the user's, or else their number: they are then the first that it loaded."""
-    if not (modules := _experts_modules(model)):
+    if not (modules := experts_modules(model)):
         raise InputError(f"{type(model).__name__} has no modules named experts in its layers")
 
     def on_call(layer: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -39,11 +38,6 @@ def listening(model: Any, adapters: Sequence[str] | int, listener: Listener) -> 
             inner = module.get_base_layer() if hasattr(module, "get_base_layer") else module
             hooks.enter_context(inner.register_forward_hook(functools.partial(on_call, layer), with_kwargs=True))
         yield
-
-
-def _experts_modules(model: Any) -> dict[int, Any]:
-    found = ((_EXPERTS.fullmatch(name), module) for name, module in model.named_modules())
-    return {int(match[1]): module for match, module in found if match}
 
 
 def _meant_adapter(model: Any, adapters: Sequence[str] | int) -> int:

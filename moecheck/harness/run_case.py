@@ -99,6 +99,8 @@ def try_case(case: Case, target: Target, make_check: CheckMaker) -> Result:
     result = _attempt(case, target, make_check)
     if result.status != "fail" or result.budget_used is None or result.budget_used > MARGINAL:
         return result
+    if case.saved_call is not None:  # it has no other values to draw
+        return result
     for draw in range(1, _FRESH_DRAWS + 1):
         fresh = replace(case, seed=(case.seed + draw * 2**32) % 2**63)
         if _attempt(fresh, target, make_check).is_failure:

@@ -1,6 +1,7 @@
-"""From any case to its problem, whether its weights are generated or come from a checkpoint."""
+"""From any case to its problem, whether its tensors are generated or come from files."""
 
 import functools
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,7 @@ from moecheck.inputs.capture import capture
 from moecheck.inputs.checkpoint import Checkpoint
 from moecheck.inputs.experts import StoredExperts
 from moecheck.inputs.generate import Adapt, assemble, generate, inputs
+from moecheck.inputs.saved import saved_problem
 
 _SIZES = ("hidden", "intermediate", "experts", "top_k")
 _FROM_THE_CHECKPOINT = (*_SIZES, "weight_format", "group_size", "zero_points", "activation", "bias")
@@ -23,6 +25,8 @@ def build(case: Case, device: torch.device | str = "cpu") -> Problem:
     """The tensors of `case` on `device`."""
     if case.stage in STAGES:
         raise InputError(f"this case is for the {case.stage} stage; moecheck.build makes a whole layer")
+    if case.saved_call is not None:
+        return saved_problem(case, Path(case.saved_call)).to(device)
     if case.source is None:
         return generate(case, device, _adapters_of(case))
     device, dtype, source = torch.device(device), TORCH_DTYPES[case.dtype], case.source

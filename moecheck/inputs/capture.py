@@ -34,8 +34,7 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
     checkpoint = Checkpoint(model)
     ids = tokenize(checkpoint, prompt)
     network = _load_through(checkpoint, layer)
-    experts = next((module for name, module in network.named_modules() if _is_experts_module(name, layer)), None)
-    if experts is None:
+    if (experts := experts_modules(network).get(layer)) is None:
         raise InputError(f"transformers has no experts module in layer {layer} of {model}, so leave out --prompt")
 
     def stop(_: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
@@ -61,8 +60,10 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
     return x, topk_ids.int(), topk_weights.float()
 
 
-def _is_experts_module(name: str, layer: int) -> bool:
-    return name.endswith(".experts") and _layer_of(name) == layer and is_of_language_model(name)
+def experts_modules(network: Any) -> dict[int, Any]:
+    """Of the language model, by layer."""
+    found = ((_layer_of(name), module) for name, module in network.named_modules() if name.endswith(".experts"))
+    return {layer: module for layer, module in found if layer is not None}
 
 
 def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
@@ -99,7 +100,7 @@ def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
 
 def _layer_of(name: str) -> int | None:
     found = re.search(r"\b(?:layers|blocks)\.(\d+)\.", name)
-    return int(found[1]) if found and not re.search("vision|visual|audio|mtp", name) else None
+    return int(found[1]) if found and is_of_language_model(name) else None
 
 
 def _keep_layers(config: Any, count: int) -> None:

@@ -35,6 +35,7 @@ class Checkpoint:
         if self.folder is None and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
             raise InputError(f"{model!r} is no folder, hub id (owner/name){self.OTHER_NAMES}")
         self._named = path.name if path.is_file() and path.suffix == ".safetensors" else None
+        self._fetched: dict[str, Path | None] = {}
         self.config = self._json(self.CONFIG)
 
     @functools.cached_property
@@ -106,6 +107,11 @@ class Checkpoint:
     def _find(self, name: str) -> Path | None:
         if self.folder is not None:
             return self.folder / name if (self.folder / name).is_file() else None
+        if name not in self._fetched:  # each look-up asks the hub
+            self._fetched[name] = self._download(name)
+        return self._fetched[name]
+
+    def _download(self, name: str) -> Path | None:
         hub = import_extra("huggingface_hub", "models")
         try:
             return Path(hub.hf_hub_download(self.model, name))
