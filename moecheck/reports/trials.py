@@ -45,10 +45,7 @@ class Trials:
 
 def _cut_down(case: Case) -> Case:
     """Small enough for a CPU, with the same tails in tiles of 32, and with the plain formula on generated values."""
-    H, I = (
-        size if size <= _TRIAL_WIDTH else _TRIAL_WIDTH - -size % 128
-        for size in (case.hidden, max(case.intermediate // case.tp, case.size_step(1)))
-    )
+    H, I = (_narrowed(size, case.size_step(1)) for size in (case.hidden, case.intermediate // case.tp))
     k = min(case.top_k, 8)
     experts, ranks = min(case.experts, max(8, 2 * k)), tuple(min(rank, 80) for rank in case.ranks[:6])
     kept = (
@@ -73,6 +70,11 @@ def _cut_down(case: Case) -> Case:
         disabled=tuple(slot for slot in case.disabled if slot < len(ranks)),
         local_experts=tuple(range(experts // 2, experts)) if case.has_expert_map else None,
     )
+
+
+def _narrowed(size: int, step: int) -> int:
+    narrow = size if size <= _TRIAL_WIDTH else _TRIAL_WIDTH - -size % 128
+    return max(step, narrow - narrow % step)
 
 
 def _serve() -> None:
