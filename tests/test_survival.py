@@ -152,7 +152,8 @@ def test_a_full_disk_stops_the_campaign_and_it_resumes(moecheck, tmp_path):
 
 def test_a_required_kernel_must_have_run(moecheck, tmp_path):
     arguments = ("--require-kernel", "project_kernel", "--require-kernel", "shrink_kernel", "--slots", 0, "--tokens", 2)
-    done = moecheck("fuzz", *QUICK, "--max-cases", 2, *arguments)
+    plain = ("--weight-format", "plain", "--input-quantization", "none")
+    done = moecheck("fuzz", *QUICK, "--max-cases", 2, *plain, *arguments)
     assert done.returncode == 2
     assert [line.strip()[:50] for line in done.stdout.splitlines() if "No judged" in line] == [
         "No judged case launched the kernel shrink_kernel. "

@@ -14,7 +14,8 @@ Condition = dict[str, Any]
 
 _SIZES = tuple(name for name, each in FIELDS.items() if each.is_size)
 _KINDS = tuple(name for name, each in FIELDS.items() if each.choices)
-_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", "local_rank", "local_intermediate", "either_width", "elements")
+_DERIVED = ("local_rank", "local_intermediate", "either_width", "elements", "pairs")
+_NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", *_DERIVED)
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
 _FLAGS = (*FLAGS, "relations", *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits", "other_parameters")
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
@@ -51,6 +52,8 @@ def fact(case: Case, name: str) -> Any:
         return case.logit_shift != 0
     if name == "other_parameters":
         return bool(case.activation_parameters)
+    if name == "pairs":
+        return case.tokens * case.top_k
     if name == "local_intermediate":
         return case.intermediate // case.tp
     if name == "elements":  # of the largest tensor that passes between the stages

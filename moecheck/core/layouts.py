@@ -64,6 +64,18 @@ def _spans_inputs_by_blocks(q: Projection) -> bool:
     return q.scales is not None and q.scales.shape[2] == -(-q.shape[2] // FP8_BLOCK)
 
 
+def unsigned(codes: Tensor) -> Tensor:
+    """INT8 codes with 128 added, as the kernels for groups hold them. Those of INT4 have their 8 already."""
+    return codes.view(torch.uint8) ^ 0x80 if codes.dtype == torch.int8 else codes
+
+
+def packed_zeros(q: Projection) -> Tensor | None:
+    """For the same kernels. Those of INT4 are packed in pairs of outputs."""
+    if q.zeros is None:
+        return None
+    return unsigned(q.zeros) if q.format == "int8" else q.zeros[:, ::2] | q.zeros[:, 1::2] << 4
+
+
 def grown(tensor: Tensor, *sizes: int) -> Tensor:
     """`tensor` with zeros after it in its last dimensions, up to those sizes."""
     shape = (*tensor.shape[: tensor.ndim - len(sizes)], *sizes)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from moecheck.core.bare_call import BareCall
 from moecheck.core.case import STAGES, Case
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
@@ -68,6 +69,7 @@ class FunctionTarget:
     source: str | None = None
     batch_invariant: bool = False
     tactics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    bare_call: Callable[..., BareCall] | None = None
 
     def __post_init__(self) -> None:
         _name_stage(self)
@@ -99,6 +101,7 @@ class PreparedTarget:
     batch_invariant: bool = False  # a token's bits are the same in any batch
     # Other ways to run it, by name: keyword arguments of `prepare`, or of a plain function. Each is judged too.
     tactics: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    bare_call: Callable[..., BareCall] | None = None  # from a problem, and a tactic's arguments; for bug reports
 
     def __post_init__(self) -> None:
         _name_stage(self)

@@ -29,6 +29,12 @@ _BUILT_IN = {
     "stock-split-k": "moecheck.targets.stock:SPLIT_K",
     "transformers": "moecheck.targets.transformers:EAGER",
     "transformers-grouped": "moecheck.targets.transformers:GROUPED",
+    "sglang-experts": "moecheck.targets.sglang.experts:TARGET",
+    "sglang-lora": "moecheck.targets.sglang.lora_hooks:CLASSIC",
+    "sglang-lora-virtual": "moecheck.targets.sglang.lora_hooks:VIRTUAL",
+    "sglang-lora-runner": "moecheck.targets.sglang.lora_runner:TARGET",
+    "sglang-align": "moecheck.targets.sglang.aligning:BASE",
+    "sglang-lora-align": "moecheck.targets.sglang.aligning:BY_SLOT",
     "triton-kernels": "moecheck.targets.triton_kernels:FUSED",
     "triton-kernels-unfused": "moecheck.targets.triton_kernels:UNFUSED",
     "vllm-triton": "moecheck.targets.vllm.triton_experts:TARGET",
@@ -83,6 +89,8 @@ def require_device(target: Target, name: str, device_type: str) -> None:
 
 def as_target(thing: Any) -> Target:
     """A target from a function, or from an object or class with `prepare`. What it leaves unsaid is default."""
+    if isinstance(thing, FunctionTarget | PreparedTarget):
+        return thing
     if isinstance(thing, type) and hasattr(thing, "prepare"):
         try:
             thing = thing()
@@ -101,8 +109,7 @@ def as_target(thing: Any) -> Target:
             declared[name] = getattr(thing, name)
     if (tactics := getattr(thing, "tactics", None)) is not None:
         declared["tactics"] = tactics
-    if callable(getattr(thing, "memory", None)):
-        declared["memory"] = thing.memory
+    declared |= {name: getattr(thing, name) for name in ("memory", "bare_call") if callable(getattr(thing, name, None))}
     declared["stage"] = getattr(thing, "stage", None) or "layer"
     if isinstance(source := getattr(thing, "source", None), str | Path):
         declared["source"] = str(source)

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 SHIPPED, _SHIPPED_FOLDER = "shipped", Path(moecheck.__file__).parent / "targets" / "ledgers"
 # With no example to run, an entry is taken as fixed once this many cases that meet its condition pass, and none fails.
 PASSES_TO_BE_FIXED = 20
-_KEYS = ("link", "when", "name", "status", "cause", "case")
+_KEYS = ("link", "when", "name", "status", "cause", "case", "serving")
 _MOST_CHARACTERS, _MOST_LEVELS, _LONGEST_WORD = 2**20, 8, 100
 # TOML's four kinds of string, and its comments. An unclosed string matches too, so that no text is scanned twice.
 _STRING_OR_COMMENT = re.compile(
@@ -41,6 +41,7 @@ class Entry:
     status: str | None = None
     cause: str = ""  # text that the failure's signature must hold
     case: Case | None = None  # an example, which a campaign runs first
+    serving: str = ""  # whether a served model can meet it, and with which flags
 
     def applies_to(self, case: Case) -> bool:
         return holds(self.when, case)
@@ -61,9 +62,7 @@ class Ledger:
         """None, a file, or `shipped` for the one that comes with a built-in target."""
         if name != SHIPPED:
             return cls() if name is None else cls.read(Path(name))
-        shipped = {path.stem: path for path in sorted(_SHIPPED_FOLDER.glob("*.toml"))}
-        shipped["vllm-triton-dual"] = shipped["vllm-triton"]  # the same kernels
-        if target not in shipped:
+        if target not in (shipped := _shipped()):
             raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(shipped)}")
         return cls.read(shipped[target])
 
@@ -115,6 +114,15 @@ class Ledger:
         return [entry for entry in self.entries if not self._failures[entry.name] and entry not in fixed]
 
 
+def ships_with(target: str) -> bool:
+    return target in _shipped()
+
+
+def _shipped() -> dict[str, Path]:
+    files = {path.stem: path for path in sorted(_SHIPPED_FOLDER.glob("*.toml"))}
+    return files | {"vllm-triton-dual": files["vllm-triton"]}  # the same kernels
+
+
 def _check_extent(text: str) -> None:
     """tomllib takes time and memory by the square of a key's parts, so what no ledger needs is refused before it."""
     if len(text) > _MOST_CHARACTERS:
@@ -138,7 +146,7 @@ def _check_extent(text: str) -> None:
 
 def _entry(table: dict[str, Any], where: str) -> Entry:
     only_known(table, _KEYS, where)
-    for key in ("link", "name", "cause"):
+    for key in ("link", "name", "cause", "serving"):
         if not isinstance(table.get(key, ""), str):
             raise InputError(f"{key} of {where} must be text")
     if not table.get("link"):
@@ -154,7 +162,13 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
     except InputError as error:
         raise InputError(f"case of {where}: {error}") from None
     entry = Entry(
-        table.get("name") or table["link"], table["link"], when, table.get("status"), table.get("cause", ""), case
+        name=table.get("name") or table["link"],
+        link=table["link"],
+        when=when,
+        status=table.get("status"),
+        cause=table.get("cause", ""),
+        case=case,
+        serving=table.get("serving", ""),
     )
     if case and not entry.applies_to(case):
         raise InputError(f"case of {where} does not meet its own condition")

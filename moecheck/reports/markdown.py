@@ -22,6 +22,10 @@ def markdown(report: dict[str, Any]) -> str:
     return text
 
 
+def as_markdown(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(map(_block, blocks)) + "\n"
+
+
 def _block(block: Block) -> str:
     if isinstance(block, Heading):
         return f"{'#' * (block.level + 1)} {_inline(block.text)}"

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from moecheck.core.errors import Unsupported
 from moecheck.core.formats.nvfp4 import NVFP4_BLOCK
+from moecheck.core.layouts import unsigned
 from moecheck.core.problem import Problem, Projection
-from moecheck.targets.vllm.weights import group_size, is_interleaved, two_projections, unsigned
+from moecheck.targets.vllm.weights import group_size, is_interleaved, two_projections
 
 
 def as_checkpoint(p: Problem) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -10,9 +10,10 @@ from torch import Tensor
 from moecheck.core.errors import Unsupported
 from moecheck.core.formats.base import WHOLE_ROW
 from moecheck.core.formats.mxfp8 import MXFP8_BLOCK
+from moecheck.core.layouts import unsigned
 from moecheck.core.problem import Problem, Projection
 from moecheck.targets.vllm.library import QUANTIZATION, find
-from moecheck.targets.vllm.weights import Weights, config_of, group_size, integer_config, two_projections, unsigned
+from moecheck.targets.vllm.weights import Weights, config_of, group_size, integer_config, two_projections
 
 _LINEAR_IN_UP = ("silu", "gelu", "gelu_tanh")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moecheck.core.errors import Unsupported
 from moecheck.core.formats.fp8 import FP8_BLOCK, spread_scales
-from moecheck.core.layouts import joined_projection
+from moecheck.core.layouts import joined_projection, packed_zeros, unsigned
 from moecheck.core.problem import Problem, Projection
 from moecheck.harness.guards import banded
 from moecheck.targets.vllm import activations
@@ -36,11 +36,6 @@ def two_projections(p: Problem) -> tuple[Projection, Projection]:
 def group_size(q: Projection) -> int:
     assert q.scales is not None
     return q.shape[2] // q.scales.shape[2]
-
-
-def unsigned(codes: Tensor) -> Tensor:
-    """INT8 codes with 128 added, as the kernels for groups hold them. Those of INT4 have their 8 already."""
-    return codes.view(torch.uint8) ^ 0x80 if codes.dtype == torch.int8 else codes
 
 
 def config_of(name: str) -> Any:
@@ -103,17 +98,11 @@ def _static_scale(q: Projection) -> Tensor | None:
 
 
 def _grouped(p: Problem) -> tuple[Any, Any, Any]:
-    def zeros(q: Projection) -> Tensor | None:
-        """Those of INT4 are packed in pairs of outputs."""
-        if q.zeros is None:
-            return None
-        return unsigned(q.zeros) if q.format == "int8" else q.zeros[:, ::2] | q.zeros[:, 1::2] << 4
-
     w13, w2 = two_projections(p)
     if not w13.storage.has_groups or group_size(w13) != group_size(w2):
         raise Unsupported("weights in groups are INT4 or INT8, with one size of group for all projections")
     config = integer_config(
-        w13, group_size(w13), w1_scale=w13.scales, w2_scale=w2.scales, w1_zp=zeros(w13), w2_zp=zeros(w2)
+        w13, group_size(w13), w1_scale=w13.scales, w2_scale=w2.scales, w1_zp=packed_zeros(w13), w2_zp=packed_zeros(w2)
     )
     return unsigned(w13.weight), unsigned(w2.weight), config
 

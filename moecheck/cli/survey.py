@@ -1,0 +1,61 @@
+"""`moecheck survey`."""
+
+import fnmatch
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+from typer import Argument, Option
+
+from moecheck.cli import options
+from moecheck.cli.display import console, plain, say, say_outcome
+from moecheck.core.errors import InputError
+from moecheck.records.result import FAILURES
+from moecheck.runs.back_ends import ENGINES
+from moecheck.runs.surveying import Outcome, surveyed
+
+_COLOURS = {"passes": "green", "fails": "bold red"}
+
+
+def survey(
+    engine: Annotated[str, Argument(help=" or ".join(ENGINES))],
+    only: Annotated[list[str] | None, Option(help="A back end's name, with * for any text. Repeatable.")] = None,
+    max_time: Annotated[str, Option(help="Of each back end's campaign.")] = "1m",
+    shrink_time: Annotated[float, Option(min=0, max=1e6, help="Seconds spent on each finding.")] = 30,
+    workers: Annotated[int | None, Option(min=1, max=1024, help="Default: one a core, 16 at most.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
+    out: Annotated[Path | None, Option(help="The same folder resumes. Default: runs/ENGINE.")] = None,
+) -> None:
+    """Give each back end of an engine a campaign, and draft a bug report for each finding."""
+    if engine not in ENGINES:
+        raise InputError(f"the engine must be {' or '.join(ENGINES)}; got {engine!r:.60}")
+    options.duration(max_time, "--max-time")
+    offered = ENGINES[engine]()
+    back_ends = [each for each in offered if any(fnmatch.fnmatch(each.name, pattern) for pattern in only or ["*"])]
+    if not back_ends:
+        raise InputError(f"--only matches none of {', '.join(each.name for each in offered)}")
+    folder, width = out or Path("runs", engine), max(len(each.name) for each in back_ends) + 2
+    passed_on = [f"--max-time={max_time}", f"--shrink-time={shrink_time}", f"--seed={seed}"]
+    passed_on += [f"--workers={workers}"] * bool(workers)
+
+    say(f"{'back end':<{width}}{'verdict':<12}{'passed':>7}{'failed':>8}", "dim")
+    statuses = []
+    for back_end in back_ends:
+        _show(outcome := surveyed(back_end, folder, passed_on), width)
+        statuses.append(outcome.status)
+    status = 1 if "fails" in statuses else 2 if "no pass" in statuses or "passes" not in statuses else 0
+    counts = ", ".join(f"{each}: {statuses.count(each)}" for each in dict.fromkeys(statuses))
+    say()
+    say_outcome(status, f"{counts}. The runs and their drafts are in {folder}")
+    raise typer.Exit(status)
+
+
+def _show(outcome: Outcome, width: int) -> None:
+    passed, failed = outcome.counts.get("pass", 0), sum(outcome.counts.get(each, 0) for each in FAILURES)
+    figures = f"{passed:>7}{failed:>8}" if outcome.counts else " " * 15
+    verdict = Text(outcome.status.ljust(12), _COLOURS.get(outcome.status, "yellow"))
+    first, *others = outcome.remarks or ("",)
+    console.print(Text.assemble(plain(outcome.name.ljust(width)), verdict, plain(f"{figures}  {first}".rstrip())))
+    for remark in others:
+        say(" " * (width + 29) + remark)

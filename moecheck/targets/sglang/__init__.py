@@ -1,0 +1,1 @@
+"""SGLang's experts, adapters and alignment as targets."""
