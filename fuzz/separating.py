@@ -162,6 +162,11 @@ def _kind(name: str, case: Case, neighbours: Neighbours) -> Condition:
         if name in _OF_THE_INPUTS or not others or not neighbours.passes(case, {name: others[0]}):
             return {}
     passing = [value for value in others if neighbours.passes(case, {name: value})]
+    for value, other in tried.items() if passing else ():
+        if other and value not in others:  # it counts if the case still fails at the sizes that it needs
+            sizes = {size: getattr(other, size) for size in ("hidden", "intermediate", "shared_intermediate")}
+            is_comparable = not neighbours.changed(case, sizes) or neighbours.fails(case, sizes)
+            passing += [value] * (is_comparable and neighbours.passes(case, {name: value}))
     if neighbours.is_out_of_time:  # the rest were not all tried
         return {}
     failing = [value for value, other in tried.items() if (other or value == own) and value not in passing]

@@ -37,7 +37,7 @@ def placed(function, case=ROOMY):
         (lambda c: c.tokens == 1, "with T ≤ 1"),
         (lambda c: c.intermediate % 64, "where I is no multiple of 64"),
         (lambda c: c.hidden % 64 or c.intermediate % 64, "where H or I is no multiple of 64"),
-        (lambda c: c.weight_format.startswith("fp8"), "with fp8-tensor or fp8-channel or fp8-block weights"),
+        (lambda c: c.weight_format.startswith("fp8-b"), "with fp8-block or fp8-block-ue8m0 weights"),
         (lambda c: c.rank > 64 and c.bias, "with biases, with adapters, with LoRA rank ≥ 65"),
         (lambda c: c.has_expert_map, "with an expert map"),
     ],
