@@ -25,6 +25,7 @@ _HOMES = {
     "core.stages": ["ActivateProblem", "CombineProblem", "LoraProblem", "ProjectProblem", "RouteProblem", "Stage"],
     "core.supports": ["Supports"],
     "core.target": ["Target"],
+    "engines.vllm.graphs": ["recording_graphs"],
     "engines.watching": ["watch"],
     "inputs.vllm_layout": ["from_vllm"],
     "inputs.building": ["build"],

@@ -10,37 +10,17 @@ from moecheck import InputError, judge, watch
 from moecheck.core.saved_call import SavedCall
 from moecheck.engines import files
 from moecheck.engines import transformers as engine
+from tests import small_models
 
-transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 PROMPT = torch.arange(3, 23)[None]
-SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "head_dim": 32}
-SIZES |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.125}
-CONFIGS = {
-    "qwen3": lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=6, moe_intermediate_size=48, mlp_only_layers=[0]),
-    "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, num_local_experts=4, intermediate_size=48),
-}
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """For each family, the folders of a checkpoint and of two adapters."""
-    found = {}
-    for family, config in CONFIGS.items():
-        torch.manual_seed(0)
-        folder = tmp_path_factory.mktemp(family)
-        transformers.AutoModelForCausalLM.from_config(config(), dtype=torch.bfloat16).save_pretrained(folder / "model")
-        for name, rank in (("a", 4), ("b", 2)):
-            targets = ["experts.gate_up_proj", "experts.down_proj"]
-            settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=targets)
-            adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder / "model"), settings)
-            for key, weight in adapted.named_parameters():
-                if "lora_B" in key:
-                    torch.nn.init.normal_(weight, std=0.1)
-            adapted.save_pretrained(folder / name)
-        found[family] = [str(folder / name) for name in ("model", "a", "b")]
-    return found
+    return {family: small_models.write(family, tmp_path_factory.mktemp(family)) for family in small_models.CONFIGS}
 
 
 def loaded(folders, device, back_end=None):
@@ -171,6 +151,10 @@ def test_audit_blames_the_loader_and_replay_needs_only_its_file(written, moechec
     assert audited.returncode == 1, audited.stderr
     assert "Layer 1 is the first to depart" in audited.stdout
     assert "its weights were loaded wrongly" in audited.stdout
+    engine_distance, noise, _, _ = next(
+        line for line in audited.stdout.splitlines() if line.endswith("  other")
+    ).split()
+    assert float(engine_distance) <= 2 * float(noise)  # transformers misreads it in float32 too
     shutil.rmtree(tmp_path / "model")
     replayed = moecheck("replay", "audit/layer-1.safetensors")
     assert (replayed.returncode, replayed.stdout[:39]) == (1, "FAIL  the recorded output of layer 1 in")

@@ -1,10 +1,14 @@
 """`moecheck audit`."""
 
+import contextlib
+import functools
+import json
 import math
 import shlex
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.text import Text
@@ -14,12 +18,13 @@ from moecheck.cli.display import console, say, say_outcome, status_text
 from moecheck.cli.options import Device
 from moecheck.core.case import DTYPES
 from moecheck.core.errors import InputError
+from moecheck.system.host import format_bytes, free_host_bytes
 
 if TYPE_CHECKING:
     from moecheck.engines.calls import CallResult
     from moecheck.engines.watching import Seen
 
-_ENGINES = ("transformers",)
+_ENGINES = ("transformers", "vllm")
 _PROMPT = "A kernel is right only when every token, expert and adapter gives the answer that the formula gives."
 _DECADE = 8  # characters of the picture, which runs from a tenth of the budget to a thousand times it
 
@@ -32,6 +37,12 @@ def audit(
     back_end: Annotated[
         str | None, Option(help="The engine's name for its experts' kernel, such as grouped_mm.")
     ] = None,
+    engine_arg: Annotated[
+        list[str] | None, Option(help="NAME=VALUE for vLLM's LLM, such as enforce_eager=true. Repeatable.")
+    ] = None,
+    log_probs: Annotated[
+        bool, Option(help="Also compare the whole model with transformers, if that fits into the host's memory.")
+    ] = True,
     dtype: Annotated[str, Option(help=", ".join(DTYPES))] = "bfloat16",
     tokens: Annotated[int, Option(min=1, max=1024, help="Judged of each call.")] = 16,
     device: Device = "auto",
@@ -42,10 +53,15 @@ def audit(
         if value not in known:
             raise InputError(f"{option} must be one of {', '.join(known)}; got {value!r:.60}")
 
+    arguments = dict(map(_engine_argument, engine_arg or ()))
+    if arguments and engine != "vllm":
+        raise InputError("--engine-arg is for --engine vllm")
+
     from moecheck.core.case_parts import AdapterFile
     from moecheck.core.dtypes import TORCH_DTYPES
     from moecheck.engines import transformers
     from moecheck.engines.files import ModelFiles
+    from moecheck.engines.vllm import serving
     from moecheck.engines.watching import watch
     from moecheck.inputs.capture import tokenize
     from moecheck.inputs.checkpoint import Checkpoint
@@ -54,14 +70,52 @@ def audit(
     adapters = adapter or []
     ModelFiles(model, [AdapterFile(path, 0) for path in adapters])  # what cannot be judged is refused before loading
     prompts = [tokenize(Checkpoint(model), text) for text in prompt or [_PROMPT]]
-    network = transformers.load(model, adapters, TORCH_DTYPES[dtype], pick_device(device), back_end)
     folder = out or Path(tempfile.mkdtemp(prefix="moecheck-"))
-    with watch(network, model, adapters, folder, tokens, calls=(len(prompts) + 1) * (len(adapters) + 1)) as seen:
-        transformers.run(network, prompts)
+    if engine == "vllm":
+        arguments |= {"moe_backend": back_end} if back_end else {}
+        network = serving.load(model, adapters, TORCH_DTYPES[dtype], max(map(len, prompts)), arguments)
+        run, score = (functools.partial(each, network, adapters, prompts) for each in (serving.run, serving.log_probs))
+    else:
+        network = transformers.load(model, adapters, TORCH_DTYPES[dtype], pick_device(device), back_end)
+        run, score = (functools.partial(each, network, prompts) for each in (transformers.run, transformers.log_probs))
+    with watch(network, model, adapters, folder, tokens, calls=(len(prompts) + 2) * (len(adapters) + 1)) as seen:
+        run()
     _show(seen)
+    if log_probs:
+        _show_log_probs(score, model, adapters, prompts)
     status = 1 if seen.first_failure is not None else 0 if seen else 2
     say_outcome(status, str(seen))
     raise typer.Exit(status)
+
+
+def _engine_argument(text: str) -> tuple[str, Any]:
+    """A value that is no JSON is text."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.replace("-", "_").isidentifier():
+        raise InputError(f"--engine-arg takes NAME=VALUE; got {text!r:.80}")
+    with contextlib.suppress(ValueError):
+        value = json.loads(value)
+    return name.replace("-", "_"), value
+
+
+def _show_log_probs(score: Callable[[], Any], model: str, adapters: list[str], prompts: list[list[int]]) -> None:
+    from moecheck.engines.log_probs import distances, needed_bytes
+
+    try:
+        if max(map(len, prompts)) < 2:
+            raise InputError("no prompt has a second token")
+        if (needed := needed_bytes(model)) > free_host_bytes():
+            raise InputError(f"the model needs about {format_bytes(needed)} in float32")
+        rows = distances(score(), model, adapters, prompts)
+    except InputError as error:
+        say(f"Log-probabilities were left out: {error}.\n")
+        return
+    say("Mean distance of the prompts' log-probabilities from float32 transformers, in nats:")
+    say(f"{'engine':>10}{'bfloat16 transformers':>24}{'without the adapter':>22}", "dim")
+    for row in rows:
+        effect = f"{row.effect:.3g}" if row.adapter else "-"
+        say(f"{row.engine:>10.3g}{row.noise:>24.3g}{effect:>22}  {row.adapter or 'no adapter'}")
+    say()
 
 
 def _show(seen: "Seen") -> None:

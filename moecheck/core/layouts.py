@@ -124,7 +124,7 @@ def _padded(q: Projection, out: int, inputs: int, parts: int = 1) -> Projection:
         return grown(tensor.unflatten(1, (parts, q.shape[1] // parts)), out // parts, *rest).flatten(1, 2)
 
     scales, zeros, group = q.scales, q.zeros, _group(q)
-    if scales is not None and (not isinstance(q.storage, Fp8) or scales.shape[1:] == (q.shape[1], 1)):
+    if scales is not None and (not isinstance(q.storage, Fp8) or scales.shape[1:] == (q.shape[1], 1) != (1, 1)):
         groups = inputs // group if group else 1
         scales, zeros = outputs(scales, groups), None if zeros is None else outputs(zeros, groups)
     elif scales is not None and scales.shape[1:] != (1, 1):

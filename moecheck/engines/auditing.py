@@ -6,11 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
+from moecheck.core.errors import InputError
 from moecheck.core.parallel import expert_map, expert_shard
 from moecheck.core.problem import Problem
 from moecheck.core.saved_call import SavedCall
 from moecheck.engines.calls import CallResult, EngineCall
-from moecheck.engines.files import ModelFiles
+from moecheck.engines.files import ModelFiles, with_inputs
 from moecheck.engines.held_weights import how_they_differ, with_held_weights
 from moecheck.oracle import Verdict, expect
 
@@ -57,14 +58,22 @@ def _with_side(
     """It goes by the adapter of the first wrong token."""
     if call.held is None or p.expert_map is None:
         return replace(result, reason=f"{result.reason} The engine's weights could not be read, to tell why.")
-    adapter, slot = int(call.adapters[tokens[verdict.tokens[0]]]), int(p.token_slot[verdict.tokens[0]])
-    held = call.held((p.expert_map >= 0).nonzero()[:, 0].tolist(), adapter)
+    token, slot = int(tokens[verdict.tokens[0]]), int(p.token_slot[verdict.tokens[0]])
+    same = call.adapters[tokens] == call.adapters[token]
+    held = call.held((p.expert_map >= 0).nonzero()[:, 0].tolist(), token)
     names = [files.adapters[number].path for number in files.adapters_in(call.layer)]
-    if not (difference := how_they_differ(held, p, slot, names)):
+    try:
+        theirs = with_inputs(with_held_weights(p.select(same), held), call.input_rules)
+    except InputError as error:
+        return replace(result, reason=f"{error} {result.reason}")
+    difference = how_they_differ(theirs, p, slot, names)
+    if not difference and held.base is None:
+        sentence = "The engine holds the right adapter. Its base weights are repacked, and could not be compared."
+        return replace(result, reason=f"{sentence} {result.reason}")
+    if not difference:
         sentence = "The engine holds the right weights, so the kernel computes wrongly."
         return replace(result, side="kernel", reason=f"{sentence} {result.reason}")
-    same = call.adapters[tokens] == adapter
-    with_theirs = expect(with_held_weights(p.select(same), held), call.precision)
+    with_theirs = expect(theirs, call.precision)
     if with_theirs.judge(call.output[tokens][same], diagnose=False).status == "fail":
         sentence = "The kernel is wrong even for those."
         return replace(result, side="both", reason=f"{difference} {sentence} {result.reason}")

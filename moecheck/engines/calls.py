@@ -1,17 +1,23 @@
 """What is taken from an engine for one call of a layer's experts, and what is found out about it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from torch import Tensor
 
+from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Projection
 
-# From some experts and an adapter (−1 for none) to the engine's own gate, up and down, with that adapter merged in.
-HeldWeights = Callable[[Sequence[int], int], dict[str, Projection]]
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """The engine's own gate, up and down, for some experts and one adapter."""
+
+    base: dict[str, Projection] | None  # None if it is repacked. An adapter may be merged in
+    factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # A [E, R, in] and B [E, out, R]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +30,15 @@ class EngineCall:
     topk_weights: Tensor
     adapters: Tensor  # [T]: which of the user's adapters each token is meant to get, or −1
     output: Tensor  # [T, H]
-    held: HeldWeights | None = None  # only to tell the loader from the kernel, and valid only during the call
+    # From those experts and a token. Only to tell the loader from the kernel, and valid only during the call.
+    held: Callable[[Sequence[int], int], Held] | None = None
+    weight_on_input: bool = False
+    input_rules: tuple[InputQuantization, InputQuantization] | None = None  # for x and for down's input
+    slots: tuple[int | None, ...] = ()  # what the engine has in each. After a change, the layer is judged again
+
+
+# Given a layer and a function that makes its call, or raises `InputError`. It must call that at once or never.
+Listener = Callable[[int, Callable[[], EngineCall]], None]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from moecheck.core.case import DTYPES, MAX_SLOTS, Case
 from moecheck.core.case_parts import AdapterFile
 from moecheck.core.dtypes import dtype_name
 from moecheck.core.errors import InputError
+from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.problem import Problem
 from moecheck.engines.calls import EngineCall
 from moecheck.inputs.adapter_folder import AdapterFolder
@@ -70,12 +71,27 @@ class ModelFiles:
         for slot, number in enumerate(self.adapters_in(call.layer)):
             slots[call.adapters[tokens] == number] = slot
         weights = call.topk_weights[tokens].float()
-        return replace(p, x=call.x[tokens], topk_ids=ids, topk_weights=weights, token_slot=slots.int())
+        p = replace(p, x=call.x[tokens], topk_ids=ids, topk_weights=weights, token_slot=slots.int())
+        stored, rules = StoredExperts.find(self._checkpoint, call.layer), call.input_rules
+        if rules and rules[0].has_given_scale and rules[0].name == stored.input_rule:
+            rules = stored.static_input_rules()
+        return with_inputs(replace(p, weight_on_input=call.weight_on_input), rules)
 
     def _case(self, layer: int, dtype: str) -> Case:
         case = StoredExperts.find(self._checkpoint, layer).case(1, dtype=dtype)
         files = tuple(replace(self.adapters[number], layer=layer) for number in self.adapters_in(layer))
         return replace(case, adapters=files, ranks=tuple(StoredAdapter(file, case).rank for file in files))
+
+
+def with_inputs(p: Problem, rules: Sequence[InputQuantization] | None) -> Problem:
+    """A scale for the whole batch cannot be followed on a sample of it. With FP8 weights it counts as noise."""
+    if rules is None:
+        return p
+    if rules[0].scaling != "tensor":
+        return p.with_input_quantization(*rules)
+    if rules[0].codes != "fp8":
+        raise InputError(f"the inputs are quantized by {rules[0].name}, which needs the whole batch to be judged")
+    return replace(p, fp8_activations=p.up.format == "fp8")
 
 
 def _spread_by_adapter(adapters: Tensor, count: int) -> list[int]:

@@ -1,26 +1,43 @@
 """Comparing the weights that an engine holds with those in the files, to tell its loader from its kernel."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moecheck.core.dtypes import dtype_name
+from moecheck.core.errors import InputError
 from moecheck.core.problem import Problem, Projection
+from moecheck.engines.calls import Held
 
 _REQUANTIZED = 0.25  # of a weight's norm. Four bits lose up to 0.15 of it, and unrelated weights differ by 1.4
 _SIZE_WITHIN = 0.02  # of an adapter. Storing and merging it in 16 bits changes that by less
 
 
-def how_they_differ(held: dict[str, Projection], p: Problem, slot: int, names: Sequence[str]) -> str:
-    """A sentence, or none if they agree. `held` has the local experts of `p`, with `slot` merged in.
+def with_held_weights(p: Problem, held: Held) -> Problem:
+    """All its tokens get the one adapter. Base weights that could not be read stay those of `p`."""
+    base = held.base or p.without_adapters().projections
+    if base.keys() != p.projections.keys() or any(base[name].shape != q.shape for name, q in p.projections.items()):
+        raise InputError("The engine's weights have other shapes than the checkpoint's.")
+    theirs: dict[str, Any] = dict(base)
+    for name, (a, b) in held.factors.items():
+        theirs[name] = replace(base[name], lora_a=a[None], lora_b=b[None])
+    slots = int(bool(held.factors))
+    return replace(
+        p,
+        **theirs,
+        fp8_activations=False,
+        token_slot=torch.full_like(p.token_slot, slots - 1),
+        slot_enabled=p.slot_enabled.new_ones(slots),
+    )
 
-    `names` are those of the problem's slots.
-    """
-    if held.keys() != p.projections.keys() or any(held[name].shape != q.shape for name, q in p.projections.items()):
-        return "The engine's weights have other shapes than the checkpoint's."
-    found = {name: _difference(held[name], name, p, slot, names) for name in held}
+
+def how_they_differ(held: Problem, p: Problem, slot: int, names: Sequence[str]) -> str:
+    """A sentence, or none if they agree. `held` stands for `slot` of `p`, and `names` are those of its slots."""
+    found = {name: _difference(q, name, p, slot, names) for name, q in held.projections.items()}
     by_words: dict[str, list[str]] = {}
     for name, words in found.items():
         by_words.setdefault(words, []).append(name)
@@ -28,19 +45,19 @@ def how_they_differ(held: dict[str, Projection], p: Problem, slot: int, names: S
     return " ".join(sentences)
 
 
-def with_held_weights(p: Problem, held: dict[str, Projection]) -> Problem:
-    bare = p.without_adapters()
-    return bare.with_projections(lambda name, q: replace(held[name], input_quantization=q.input_quantization))
-
-
 def _difference(held: Projection, name: str, p: Problem, slot: int, names: Sequence[str]) -> str:
     """It completes "the engine holds …". Experts are compared one at a time, since each may be large."""
     q, other = p.projections[name], p.projections.get({"gate": "up", "up": "gate"}.get(name, ""))
-    found = (_of_expert(held.dense(e), q, other, e, slot, names, p.x.dtype) for e in range(q.shape[0]))
+    merged = (held.dense(e) + _delta(held, e, 0) for e in range(q.shape[0]))
+    found = (_of_expert(weight, q, other, e, slot, names, p.x.dtype) for e, weight in enumerate(merged))
     if words := next(filter(None, found), ""):
         return words
     theirs, ours = (torch.zeros(q.shape[:2]) if each is None else each.float().cpu() for each in (held.bias, q.bias))
-    return "" if _is_rounding(theirs - ours, ours, p.x.dtype) else "another bias"
+    if not _is_rounding(theirs - ours, ours, p.x.dtype):
+        return "another bias"
+    scales = [each.input_quantization.scale if each.input_quantization else None for each in (held, q)]
+    is_other = scales[0] and scales[1] and not math.isclose(scales[0], scales[1], rel_tol=1e-5)
+    return "another scale for the inputs" if is_other else ""
 
 
 def _of_expert(
@@ -48,7 +65,7 @@ def _of_expert(
 ) -> str:
     """`other` is up for gate, and gate for up."""
     base, own = q.dense(e), _delta(q, e, slot)
-    if _is_rounding(held - base.to(dtype), base, torch.float32):
+    if any(_is_rounding(held - each, base, torch.float32) for each in (base, base.to(dtype))):
         return "no adapter" if own.any() else ""
     beyond = held - base
     size, rest = _fit(beyond, own)

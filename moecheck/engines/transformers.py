@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,11 @@ from moecheck.core.errors import InputError, import_extra
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.core.problem import Projection
-from moecheck.engines.calls import EngineCall
+from moecheck.engines.calls import EngineCall, Held, Listener
 from moecheck.inputs.capture import experts_modules
 
 # PEFT adds B·A to the weight. A checkpoint's quantized weights are decoded to the model's dtype.
 _PRECISION = Precision({*USUAL_PLACES, "merged_weight", "weight"})
-
-# Given a layer and a function that makes its call, or raises `InputError`. It must call that at once or never.
-Listener = Callable[[int, Callable[[], EngineCall]], None]
 
 
 @contextlib.contextmanager
@@ -82,18 +79,19 @@ def _call(layer: int, module: Any, arguments: list[Any], output: Any, adapter: i
     )
 
 
-def _held(module: Any, experts: Sequence[int], _: int) -> dict[str, Projection]:
+def _held(module: Any, experts: Sequence[int], _: int) -> Held:
     def projection(name: str) -> Projection:
         weight = getattr(module, name).detach()[list(experts)]
         bias = getattr(module, f"{name}_bias").detach()[list(experts)] if module.has_bias else None
         return Projection(weight.mT if module.is_transposed else weight, bias=bias)
 
     if not module.has_gate:
-        return {"up": projection("up_proj"), "down": projection("down_proj")}
+        return Held({"up": projection("up_proj"), "down": projection("down_proj")})
     both, interleaved = projection("gate_up_proj"), not module.is_concatenated
     biases = (None, None) if both.bias is None else split_gate_up(both.bias, interleaved)
     halves = zip(("gate", "up"), split_gate_up(both.weight, interleaved), biases, strict=True)
-    return {name: Projection(weight, bias=bias) for name, weight, bias in halves} | {"down": projection("down_proj")}
+    first = {name: Projection(weight, bias=bias) for name, weight, bias in halves}
+    return Held(first | {"down": projection("down_proj")})
 
 
 def load(
@@ -135,3 +133,23 @@ def run(model: Any, prompts: Sequence[Sequence[int]]) -> None:
         generate()
     with model.disable_adapter() if hasattr(model, "peft_config") else contextlib.nullcontext():
         generate()
+
+
+@torch.no_grad()
+def log_probs(model: Any, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Of every prompt's tokens after its first: with no adapter, and then with each."""
+
+    def of_prompts() -> Tensor:
+        found = []
+        for ids in prompts:
+            tokens = torch.tensor(ids, device=model.device)
+            logits = model(input_ids=tokens[None]).logits[0, :-1].float()
+            found.append(logits.log_softmax(1).gather(1, tokens[1:, None])[:, 0].cpu())
+        return torch.cat(found)
+
+    with model.disable_adapter() if hasattr(model, "peft_config") else contextlib.nullcontext():
+        results = [of_prompts()]
+    for name in getattr(model, "peft_config", ()):
+        model.set_adapter(name)
+        results.append(of_prompts())
+    return results

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from moecheck.engines import transformers
 from moecheck.engines.auditing import audit_call
 from moecheck.engines.calls import CallResult, EngineCall
 from moecheck.engines.files import ModelFiles
+from moecheck.engines.vllm import listening as vllm
 from moecheck.oracle.verdict import name_indices
 
 AUDIT_VERSION = 1
@@ -67,7 +68,7 @@ class _Auditor:
     def __init__(self, files: ModelFiles, out: Path | None, tokens: int, calls: int) -> None:
         self.seen, self._files, self._out, self._tokens, self._most_calls = Seen(), files, out, tokens, calls
         self._judged: Counter[int] = Counter()
-        self._last: dict[int, tuple[frozenset[int], set[int]]] = {}  # a layer's adapters, and the sizes judged since
+        self._last: dict[int, tuple[Hashable, set[Hashable]]] = {}  # a layer's adapters, and the sizes judged since
 
     def __call__(self, layer: int, make_call: Callable[[], EngineCall]) -> None:
         self.seen.calls += 1
@@ -87,7 +88,8 @@ class _Auditor:
 
     def _is_new(self, call: EngineCall) -> bool:
         """An engine chooses its kernel and its tiles by the number of tokens."""
-        adapters, size = frozenset(call.adapters.unique().tolist()), len(call.x).bit_length() // 2
+        adapters = frozenset(call.adapters.unique().tolist()), call.slots
+        size = len(call.x).bit_length() // 2, call.back_end
         if call.layer not in self._last or self._last[call.layer][0] != adapters:
             self._last[call.layer] = adapters, set()
         sizes = self._last[call.layer][1]
@@ -117,8 +119,8 @@ def watch(
 
     At most `calls` of each layer are judged, on at most `tokens` each. Failing calls are saved in the folder `out`.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(f"watch takes a transformers model, with or without PEFT; got a {type(model).__name__}")
+    if not isinstance(model, torch.nn.Module) and not hasattr(model, "llm_engine"):
+        raise InputError(f"watch takes a transformers model or vLLM's LLM; got a {type(model).__name__}")
     if isinstance(adapters, str | os.PathLike | AdapterFile):
         raise InputError("adapters is a list of folders, or a dict from the model's names for them to folders")
     if min(tokens, calls) < 1:
@@ -132,8 +134,12 @@ def watch(
             raise InputError(f"{folder} holds an audit, which is not overwritten: give another folder")
         folder.mkdir(parents=True, exist_ok=True)
     names = list(adapters) if isinstance(adapters, Mapping) else len(files)
+    if isinstance(model, torch.nn.Module):
+        listening = transformers.listening(model, names, auditor)
+    else:
+        listening = vllm.listening(model, [each.path for each in files], auditor)
     try:
-        with transformers.listening(model, names, auditor):
+        with listening:
             yield auditor.seen
     finally:
         auditor.finish()

@@ -80,7 +80,9 @@ def banded(tensor: Tensor, device: torch.device | None = None) -> tuple[Tensor, 
     # The copy's storage is the middle alone, so the interpreter's bounds check sees the bands as outside.
     inner = buffer.untyped_storage()[_BAND : _BAND + len(content)]
     empty = buffer.new_empty(0, dtype=tensor.dtype)
-    return empty.set_(inner, tensor.storage_offset(), tensor.shape, tensor.stride()), buffer
+    # An empty tensor that came from numpy has strides of zero, which no engine would give and some kernels refuse.
+    strides = (tensor if tensor.numel() else torch.empty(tensor.shape, device="meta")).stride()
+    return empty.set_(inner, tensor.storage_offset(), tensor.shape, strides), buffer
 
 
 class Guarded(Generic[_Problem]):

@@ -62,7 +62,7 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
 
 def experts_modules(network: Any) -> dict[int, Any]:
     """Of the language model, by layer."""
-    found = ((_layer_of(name), module) for name, module in network.named_modules() if name.endswith(".experts"))
+    found = ((layer_of(name), module) for name, module in network.named_modules() if name.endswith(".experts"))
     return {layer: module for layer, module in found if layer is not None}
 
 
@@ -84,7 +84,7 @@ def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
         raise InputError(f"transformers could not load {checkpoint.model}, which --prompt needs ({cause})") from error
 
     def is_run(name: str) -> bool:
-        return _layer_of(name) in range(layer if ".experts." in name else layer + 1)
+        return layer_of(name) in range(layer if ".experts." in name else layer + 1)
 
     # transformers fills what is missing with random values, and passes over scales that it does not know. Neither would
     # give the model's activations.
@@ -98,7 +98,7 @@ def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
     return network.eval()
 
 
-def _layer_of(name: str) -> int | None:
+def layer_of(name: str) -> int | None:
     found = re.search(r"\b(?:layers|blocks)\.(\d+)\.", name)
     return int(found[1]) if found and is_of_language_model(name) else None
 

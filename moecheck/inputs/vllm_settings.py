@@ -119,11 +119,11 @@ def with_quant_config(arguments: dict[str, Any], config: Any) -> dict[str, Any]:
     if isinstance(weights, str):
         found["weight_format"] = weights
     if arguments["input_quantization"] is None and not arguments["fp8_activations"]:
-        found["input_quantization"] = _config_rule(config)
+        found["input_quantization"] = config_rule(config)
     return found | {name: value for name, value in arguments.items() if value is not None or name not in found}
 
 
-def _config_rule(config: Any) -> str:
+def config_rule(config: Any) -> str:
     if config.quant_dtype in (None, "mxfp4", "mxfp8"):
         return config.quant_dtype or UNQUANTIZED
     if (codes := _CODES.get(config.quant_dtype)) is None:

@@ -119,5 +119,6 @@ def _within_any(addresses: np.ndarray, width: int) -> bool:
 
 
 def _live_storages() -> list[_Storage]:
+    gc.unfreeze()  # engines freeze the heap once they are up, which would hide their tensors
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     return [_Storage.of(each) for each in tensors if each.is_cpu and each.layout == torch.strided]

@@ -1,0 +1,1 @@
+"""Starting vLLM's engine, and listening to its MoE layers."""
