@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "core.activation": ["Activation"],
     "core.alignment": ["AlignProblem", "Alignment"],
+    "core.bare_call": ["BareCall"],
     "core.block": ["BlockProblem"],
     "core.case": ["Case"],
     "core.case_parts": ["AdapterFile", "Source", "Split"],
@@ -44,6 +45,7 @@ _HOMES = {
     "plugin.suites": ["suite"],
     "reports.report": ["Report"],
     "reports.tolerances": ["tolerances"],
+    "targets.stand_ins": ["SourceTree"],
     "targets.vllm.experts": ["vllm_target"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

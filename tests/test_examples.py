@@ -1,4 +1,4 @@
-"""Axolotl's and SGLang's kernels, run in the interpreter wherever their source is on PYTHONPATH."""
+"""Axolotl's kernels, run in the interpreter wherever their source is on PYTHONPATH."""
 
 import importlib.util
 import sys
@@ -8,9 +8,8 @@ import pytest
 import torch
 from triton.runtime.autotuner import Autotuner
 
-from moecheck import Case, InputError, Unsupported, load_target
+from moecheck import Case, InputError, SourceTree, Unsupported, load_target
 from moecheck.harness.run_case import run_case
-from moecheck.targets.stand_ins import SourceTree
 from tests.commands import ROOT
 
 BASE = Case(5, 48, 32, 3, 2)
@@ -37,28 +36,6 @@ def test_axolotls_scattermoe_lora(name, bias):
         replace(BASE, dtype="float16", activation="relu2_no_mul", ranks=(16,)),
     ]
     assert not_passed(f"axolotl_scattermoe.py:{name}", cases) == []
-
-
-@needs("sglang")
-def test_sglangs_fused_experts():
-    cases = [
-        replace(BASE, tokens=35, top_k=3),
-        replace(BASE, dtype="float16", activation="swiglu_oai", bias=True),
-        *(replace(BASE, top_k=1, activation=name) for name in ("silu_no_mul", "gelu_no_mul", "relu2_no_mul")),
-    ]
-    assert not_passed("sglang_fused_experts.py:TARGET", cases) == []
-
-
-@needs("sglang")
-def test_sglangs_quantized_experts():
-    base = Case(3, 256, 128, 2, 1, weight_format="fp8-channel")
-    cases = [
-        *(replace(base, input_quantization=rule) for rule in ("fp8-token", "fp8-static")),
-        replace(base, weight_format="fp8-block", input_quantization="fp8-group"),
-        replace(base, weight_format="int8", group_size=-1, input_quantization="int8-token"),
-        replace(base, weight_format="int8", group_size=128, input_quantization="int8-group-truncated"),
-    ]
-    assert not_passed("sglang_fused_experts.py:QUANTIZED", cases) == []
 
 
 def test_a_source_tree_runs_only_the_files_asked_for_and_leaves_no_trace(tmp_path, monkeypatch):

@@ -62,8 +62,8 @@ def test_padding_changes_no_answer(weight_format):
 
 
 def test_every_shipped_ledger_reads_and_has_its_target_and_its_heading():
-    page = (ROOT / "docs/peers.md").read_text().lower()
-    anchors = {"docs/peers.md#" + line.lstrip("# ").replace(" ", "-") for line in page.splitlines() if line[:1] == "#"}
+    page = (ROOT / "docs/bugs.md").read_text().lower()
+    anchors = {"docs/bugs.md#" + line.lstrip("# ").replace(" ", "-") for line in page.splitlines() if line[:1] == "#"}
     for path in (ROOT / "moecheck/targets/ledgers").iterdir():
         assert path.stem in registered_targets()
         assert all(e.link.startswith("https:") or e.link in anchors for e in Ledger.named("shipped", path.stem).entries)

@@ -13,7 +13,7 @@ from moecheck import Case, InputQuantization, Unsupported, build, judge, load_ta
 from moecheck.harness.run_case import run_case
 from moecheck.records.ledger import SHIPPED, Ledger
 from moecheck.targets.vllm import library, source_tree
-from moecheck.targets.vllm.humming_weights import as_checkpoint
+from moecheck.targets.vllm.checkpoint_weights import as_checkpoint
 from moecheck.targets.vllm.marlin_weights import with_one_global_scale
 from tests import marlin_stand_in
 

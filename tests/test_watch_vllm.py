@@ -23,11 +23,16 @@ EXPECTED = {
 
 
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ("vllm", "xgrammar"))), reason="needs vLLM and its needs")
-def test_faults_in_the_running_engine_are_traced_to_their_layer_and_side(tmp_path):
+def test_faults_in_the_running_engine_are_traced_and_its_registry_gives_targets(tmp_path):
     command = [sys.executable, "-m", "tests.vllm_faults", *small_models.write("qwen3", tmp_path)]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert ran.returncode == 0, ran.stderr[-3000:]
     found = json.loads(next(line for line in ran.stdout.splitlines() if line.startswith('{"none"')))
+    assert found["served"] == {
+        **{scheme: ["TritonExperts", "pass", ""] for scheme in ("plain", "fp8-block", "int8-channel")},
+        "int4": ["TritonWNA16Experts", "fail", "adapter missing"],
+        "script": "WRONG: 2 of 3 tokens",
+    }
     assert [status for _, status, *_ in found["none"]] == ["pass"] * 4
     assert any("replayed" in back_end for *_, back_end in found["none"]) == torch.cuda.is_available()
     for name, (side, words) in EXPECTED.items():

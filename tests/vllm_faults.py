@@ -1,17 +1,27 @@
 """Plants faults in layer 2 of a running vLLM engine, one at a time, and prints what `watch` says as JSON.
 
+Starting vLLM takes long, so the same process also judges some targets of its registry.
+
 python -m tests.vllm_faults CHECKPOINT ADAPTER ADAPTER
 """
 
 import contextlib
+import io
 import json
+import runpy
 import sys
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import torch
 
-from moecheck import watch
+from moecheck import load_target, watch
 from moecheck.engines.vllm import serving
+from moecheck.fuzz.search.space import Space
+from moecheck.harness.run_case import run_case
+from moecheck.runs.scripts import write_script
+from moecheck.system.device import pick_device
 from tests import vllm_on_cpu
 
 PROMPT = [3, 4, 5]
@@ -51,6 +61,22 @@ def faults(layer):
     }
 
 
+def served_layers():
+    """Verdicts on vLLM's layers for `--moe-backend triton` with an adapter, and the last one's script."""
+    found = {}
+    for scheme in ("plain", "fp8-block", "int8-channel", "int4"):
+        target = load_target(f"vllm/{scheme}/triton")
+        space = Space(target.supports)
+        case = space.suited(space.smallest, {"tokens": 3, "intermediate": 128, "ranks": (8,)})
+        result = run_case(case, target, pick_device())
+        found[scheme] = [target.notes[0], result.status, result.signature]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
+        write_script(target, result, Path(folder))
+        with contextlib.suppress(SystemExit):
+            runpy.run_path(f"{folder}/reproduce.py", run_name="__main__")
+    return found | {"script": printed.getvalue().splitlines()[-1]}
+
+
 @torch.inference_mode()
 def main(checkpoint, *adapters):
     if not torch.cuda.is_available():
@@ -71,6 +97,7 @@ def main(checkpoint, *adapters):
             with planted:
                 # A new id takes the slot that was used least recently, which is the second adapter's.
                 found[name] = watched(serving._request(3, adapters[0]) if name == "stale slot" else first)
+    found["served"] = served_layers()
     sys.stdout.write(json.dumps(found) + "\n")
 
 

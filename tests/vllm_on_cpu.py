@@ -4,6 +4,7 @@ The scheduler, the loaders, the LoRA manager and the MoE layer are vLLM's, and i
 Torch stands in for the compiled operations. Attention returns its queries, which the experts cannot tell.
 """
 
+import importlib
 import os
 from unittest import mock
 
@@ -21,11 +22,15 @@ def install():
     vars(torch.ops._C).update(compute_slot_mapping_kernel_impl=mock.Mock(), rotary_embedding=mock.Mock())
 
     from vllm import _cpu_ops, _custom_ops
-    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.platforms.cpu import CpuPlatform
 
     CpuPlatform.get_punica_wrapper = classmethod(lambda _: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU")
-    TritonExperts._supports_current_device = staticmethod(lambda: True)
+    hopper = mock.Mock(wraps=CpuPlatform())
+    for name in ("is_cuda", "is_cuda_alike", "has_device_capability", "supports_fp8"):
+        getattr(hopper, name).return_value = True
+    hopper.is_cpu.return_value = False
+    for name in ("config", "experts.triton_moe", "oracle.int_wna16"):
+        importlib.import_module(f"vllm.model_executor.layers.fused_moe.{name}").current_platform = hopper
     for name in ("moe_align_block_size", "moe_lora_align_block_size", "moe_sum", "scaled_fp8_quant"):
         setattr(_custom_ops, name, getattr(cuda_stand_ins, name))
     _cpu_ops.cpu_attn_get_scheduler_metadata = _cpu_ops.cpu_attn_reshape_and_cache = mock.Mock()

@@ -61,7 +61,12 @@ class Resizer:
             ("input_quantization", self.supports.input_quantizations),
             ("weight_format", self.supports.weight_formats),
         )
-        others = ({name: value} for name, values in partners if name not in changes for value in values)
+        others: list[dict[str, Any]] = [
+            {name: value} for name, values in partners if name not in changes for value in values
+        ]
+        if not changes.keys() & {"weight_format", "group_size"}:
+            grouped = (name for name in self.supports.weight_formats if find_format(name).has_groups)
+            others += [{"weight_format": name, "group_size": g} for name in grouped for g in self.supports.group_sizes]
         for repair in (*_REPAIRS, *others):
             with contextlib.suppress(InputError):
                 mended = case if "ranks" in repair and case.ranks else self.aligned(case, repair)

@@ -61,6 +61,8 @@ def is_built_in(name: str) -> bool:
 def load_target(name: str) -> Target:
     """Load `path/to/file.py:attribute`, `package.module:attribute`, or a registered name."""
     registered = registered_targets()
+    if name.startswith("vllm/") and ":" not in name:
+        registered[name] = f"moecheck.targets.vllm.registry:{name.removeprefix('vllm/')}"
     place, _, attribute = registered.get(name, name).rpartition(":")
     if not place or not attribute:
         raise InputError(

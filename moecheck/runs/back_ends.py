@@ -1,9 +1,13 @@
 """The back ends that `moecheck survey` judges."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 
 from moecheck.harness.loading import registered_targets
 from moecheck.runs.surveying import BackEnd
+
+_NO_SUCH_PAIR = "is not supported for"  # as vLLM says of a back end that has no class for a kind of checkpoint
 
 
 def _named(engine: str) -> list[BackEnd]:
@@ -18,10 +22,32 @@ def _of_sglang() -> list[BackEnd]:
 
 
 def _of_vllm() -> list[BackEnd]:
+    """The named targets reach more than a served layer does: other ranks, biases, and single kernels."""
+    import torch
+
     from moecheck.targets.vllm import library
 
     library.folder()
-    return _named("vllm")
+    if not torch.cuda.is_available():
+        return [*_named("vllm"), BackEnd("--moe-backend", "", "the back ends that vLLM lists need a GPU")]
+    return [*_named("vllm"), *from_registry()]
+
+
+def from_registry() -> list[BackEnd]:
+    """Each class once for each kind of checkpoint, and then the back ends that vLLM will not build here."""
+    from moecheck.targets.vllm import registry
+
+    found: dict[tuple[str, str], BackEnd] = {}
+    refused: dict[str, dict[str, str]] = defaultdict(dict)
+    for scheme, back_end in itertools.product(registry.SCHEMES, registry.back_ends()):
+        try:
+            kind = registry.target(scheme, back_end).notes[0]
+            found.setdefault((scheme, kind), BackEnd(f"{scheme}-{kind}", f"vllm/{scheme}/{back_end}"))
+        except Exception as error:  # a back end's library may be missing in any way
+            if _NO_SUCH_PAIR not in str(error):
+                refused[back_end][scheme] = " ".join(str(error).split())[:200]
+    reasons = {name: f"{', '.join(each)}: {next(iter(each.values()))}" for name, each in refused.items()}
+    return [*found.values(), *(BackEnd(name, "", reason) for name, reason in reasons.items())]
 
 
 ENGINES: dict[str, Callable[[], list[BackEnd]]] = {"vllm": _of_vllm, "sglang": _of_sglang}

@@ -1,4 +1,4 @@
-"""What one of vLLM's layers holds: its weights, a token's adapter, and its rule for the inputs."""
+"""What one of vLLM's layers holds: its base weights, and a token's adapter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,31 +7,13 @@ import torch
 from torch import Tensor
 
 from moecheck.core.errors import InputError
-from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection
 from moecheck.engines.calls import Held
 from moecheck.inputs.vllm_layout import from_vllm
-from moecheck.inputs.vllm_settings import config_rule, input_rules
+from moecheck.targets.vllm.served import kernel_of
 
 _AS_LOADED = ("TritonExperts",)  # with their subclasses. Other back ends repack, and may keep the shapes
-
-
-def kernel_of(layer: Any) -> Any:
-    return layer.quant_method.moe_kernel.fused_experts
-
-
-def rules_of(layer: Any) -> tuple[InputQuantization, InputQuantization] | None:
-    config = kernel_of(layer).quant_config
-    if config.quant_dtype == torch.float8_e4m3fn and config.block_shape is not None:
-        from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
-
-        rule = InputQuantization(config.block_shape[1], scaling="ceil" if is_deep_gemm_e8m0_used() else "float")
-        return rule, rule
-    name = config_rule(config)
-    scales = (config.a1_scale, config.a2_scale) if name.endswith("static") else (None, None)
-    first, second = input_rules(name, scales[0], scales[1], weight_family="")
-    return (first, second) if first and second else None
 
 
 def held_by(layer: Any, experts: Sequence[int], token: int) -> Held:

@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from moecheck.core.errors import InputError
-from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.engines.calls import EngineCall, Listener
 from moecheck.engines.vllm import graphs, holdings
 from moecheck.inputs.capture import layer_of
+from moecheck.targets.vllm.served import PRECISION, kernel_of, rules_of
 
-# Marlin decodes weights to 16 bits. FP8 products with no block scales stay on the tensor cores for the whole sum.
-_PRECISION = Precision({*USUAL_PLACES, "weight"}, tf32=True, fp8_span=2**17)
 _UNSEEN_REPLAY = (
     "a CUDA graph was replayed, and its calls could not be seen. Start the engine with enforce_eager=True, or inside "
     "moecheck.recording_graphs()"
@@ -120,8 +118,8 @@ def _call(layer: int, taken: graphs.Taken, batch: _Batch, slots: tuple[int | Non
     H = config.hidden_dim_unpadded or config.hidden_dim
     return EngineCall(
         layer=layer,
-        back_end=f"vLLM's {type(holdings.kernel_of(experts)).__name__}{how}",
-        precision=_PRECISION,
+        back_end=f"vLLM's {type(kernel_of(experts)).__name__}{how}",
+        precision=PRECISION,
         x=taken.x[:T, :H],
         topk_ids=taken.topk_ids[:T].long(),
         topk_weights=taken.topk_weights[:T],
@@ -129,6 +127,6 @@ def _call(layer: int, taken: graphs.Taken, batch: _Batch, slots: tuple[int | Non
         output=taken.output[:T, :H],
         held=functools.partial(holdings.held_by, experts),
         weight_on_input=experts.apply_router_weight_on_input,
-        input_rules=holdings.rules_of(experts),
+        input_rules=rules_of(experts),
         slots=slots,
     )

@@ -14,8 +14,8 @@ from moecheck.engines.vllm.graphs import recording_graphs
 from moecheck.inputs.adapter_folder import AdapterFolder
 from moecheck.inputs.checkpoint import Checkpoint
 from moecheck.targets.vllm import library
+from moecheck.targets.vllm.served import BUFFER_RANKS
 
-_BUFFER_RANKS = (8, 16, 32, 64, 128, 256)
 _NEW_TOKENS = 2  # so that there is a step of decoding
 _CACHE_BYTES = 2**30  # vLLM would otherwise fill the card, and leave the oracle no room
 
@@ -78,7 +78,7 @@ def _for_adapters(checkpoint: str, adapters: Sequence[str]) -> dict[str, Any]:
     return {
         "enable_lora": True,
         "max_loras": len(adapters),
-        "max_lora_rank": next((size for size in _BUFFER_RANKS if size >= rank), rank),
+        "max_lora_rank": next((size for size in BUFFER_RANKS if size >= rank), rank),
         "enable_mixed_moe_lora_format": not is_native and any(map(_is_fused, adapters)),
     }
 

@@ -15,7 +15,7 @@ def is_interleaved(activation: Activation) -> bool:
 
 def translated(activation: Activation) -> tuple[Any, dict[str, Any]]:
     """Its `MoEActivation`, and the settings."""
-    name, settings = _name_and_settings(activation)
+    name, settings = ("swigluoai", {}) if is_interleaved(activation) else in_halves(activation)
     theirs = {each.value: each for each in find("MoEActivation", f"{MOE}.activation")}
     config = find("FusedMoEConfig", f"{MOE}.config")
     if name not in theirs or not all(takes(config, each) for each in settings):
@@ -35,9 +35,8 @@ def reported(experts: Any, follows_settings: bool) -> tuple[str, ...]:
     return tuple(name for name in ALL_ACTIVATIONS if is_taken(name) and (follows_settings or name != "swiglu_clamped"))
 
 
-def _name_and_settings(a: Activation) -> tuple[str, dict[str, Any]]:
-    if is_interleaved(a):
-        return "swigluoai", {}
+def in_halves(a: Activation) -> tuple[str, dict[str, Any]]:
+    """Its name and settings, for weights that hold gate's rows and then up's."""
     if a.name == "swiglu_oai":
         return "swigluoai_uninterleave", {"swiglu_alpha": a.alpha, "swiglu_limit": a.limit, "swiglu_beta": a.beta}
     if a.name == "swiglu_clamped":

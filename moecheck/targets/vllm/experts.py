@@ -28,7 +28,7 @@ from moecheck.targets.vllm.weights import DENSE, SWIZZLED, Weights, config_of, i
 MAX_EXPERTS = 992  # the alignment pads them to a multiple of 32, which must stay under 1,024
 _WORKSPACE = "v1.worker.workspace"
 _IN_USE: list[Any] = []  # the workspace manager that vLLM had, and those of the calls in progress
-_EVERYWHERE: dict[str, Mapping[str, Any]] = {
+EVERYWHERE: dict[str, Mapping[str, Any]] = {
     "vLLM gives every rank an expert": {"empty_rank": True},
     "vLLM puts the router weight on the input only for top-1": {"weight_on_input": True, "top_k": {"min": 2}},
     "vLLM does not shard adapters fully under expert parallelism": {"sharded_adapters": True, "expert_map": True},
@@ -108,7 +108,7 @@ def vllm_target(
         shared_a=True,
         shared_factors=recent,
     )
-    excludes = _EVERYWHERE | ({} if recent else _BEFORE_0_35) | of_weights.get("excludes", {})
+    excludes = EVERYWHERE | ({} if recent else _BEFORE_0_35) | of_weights.get("excludes", {})
     changes = of_weights | supports | {"excludes": excludes | dict(supports.get("excludes", {}))}
     layer = functools.partial(
         _Layer, experts, weights if isinstance(weights, Weights) else _WEIGHTS[weights], dual_stream

@@ -11,8 +11,8 @@ from moecheck.core.errors import InputError
 from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.core.problem import Problem
 from moecheck.targets.vllm import library
+from moecheck.targets.vllm.checkpoint_weights import as_checkpoint
 from moecheck.targets.vllm.experts import moe_config, vllm_target
-from moecheck.targets.vllm.humming_weights import as_checkpoint
 from moecheck.targets.vllm.library import MOE, QUANTIZATION, find
 from moecheck.targets.vllm.weights import Weights
 

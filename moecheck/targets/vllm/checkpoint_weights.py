@@ -1,5 +1,6 @@
-"""Base weights as a checkpoint holds them, which is where vLLM's conversion for Humming starts."""
+"""Base weights as a checkpoint holds them, which is where vLLM's loader, and its conversion for Humming, start."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,20 @@ def as_checkpoint(p: Problem) -> tuple[dict[str, Any], dict[str, Tensor]]:
             of_projection["weight_global_scale"] = torch.stack(scales, 1).reciprocal()
         tensors |= {f"{prefix}_{name}": each for name, each in of_projection.items() if each is not None}
     return _config(w13), tensors
+
+
+def by_expert(p: Problem) -> Iterator[tuple[str, Tensor]]:
+    """The tensors as compressed-tensors saves them, under names such as `3.up_proj.weight_scale`."""
+    for name, q in p.projections.items():
+        tensors = _tensors(q)
+        if q.format == "mxfp4":
+            tensors["weight_packed"] = tensors.pop("weight")
+        elif q.format == "int8" and q.input_quantization:
+            tensors = {"weight": q.weight, "weight_scale": q.scales}
+        elif q.global_scales is not None:
+            tensors["weight_global_scale"] = q.global_scales.reciprocal()[:, None]
+        for part, tensor in tensors.items():
+            yield from ((f"{e}.{name}_proj.{part}", each) for e, each in enumerate(() if tensor is None else tensor))
 
 
 def _tensors(q: Projection) -> dict[str, Tensor | None]:
