@@ -16,6 +16,9 @@ from moecheck.core.input_quantization import InputQuantization
 _SHARES = {0.5: 1 / 3, 1.5: 1 / 12, 3.5: 1 / 32}
 # No limit is under √32·σ. So with this share of its square in the variance, one flip that nobody expected still passes.
 RARE_FLIP = _SHARES[3.5]
+# Of a row's norm. With a step Δ, the error of normal values has a correlation of about 2·exp(−2π²σ²/Δ²) with them: 0.3%
+# where it is half their size, and all of it soon after. Past that, what a finer scale keeps is signal and not noise.
+_MOST_LOST = 1 / 2
 
 
 @dataclass(frozen=True)
@@ -73,4 +76,9 @@ def flip_variance(rule: InputQuantization, v: Tensor, coded: Tensor, variance: T
         scales = scales_within(rule, v, sigmas * sigma, sigmas, doubt)
         total.add_(squared_swing(rule, v, coded, sigmas * own, scales), alpha=share)
     is_open, scales = open_scales(rule, v)
-    return torch.where(is_open, (coded - v).square() + largest_change(rule, v, scales).square() / 3, total)
+    total = torch.where(is_open, (coded - v).square() + largest_change(rule, v, scales).square() / 3, total)
+    if isinstance(rule, BatchScale) and rule.is_bound:
+        total.masked_fill_(
+            (coded - v).norm(dim=-1, keepdim=True) > _MOST_LOST * v.norm(dim=-1, keepdim=True), torch.inf
+        )
+    return total

@@ -159,3 +159,10 @@ def test_padding_rows_may_hold_anything_but_real_ones_may_not(device):
 def test_a_rule_that_means_nothing_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         InputQuantization(**settings)
+
+
+def test_a_scale_that_another_ranks_loud_token_may_have_set_raises_no_alarm(device):
+    case = Case(32, 128, 256, 4, 1, activation="swiglu_step", activation_parameters=(3,), bias=True, ranks=(130,))
+    case = replace(case, weight_format="int4", group_size=128, input_quantization="int8-tensor", seed=32435)
+    case = replace(case, values="loud_token", split=Split(2, 2, (0, 1, 0, 1), sharded_adapters=True))
+    assert run_case(case, as_target(OnLocalRows), device).status == "inconclusive"
