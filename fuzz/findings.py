@@ -7,7 +7,7 @@ then a new finding, or adds its condition to one that is evidently the same bug.
 
 from dataclasses import replace
 
-from moecheck.core.case import Case
+from moecheck.core.case import FLAGS, Case
 from moecheck.core.conditions import Condition, holds
 from moecheck.fuzz.diagnosing import without_cause
 from moecheck.fuzz.separating import kinds_in, met_by
@@ -177,5 +177,8 @@ def _may_hold(finding: Finding, failure: Result) -> bool:
         return False
     if failure.signature and failure.signature in (finding.result.signature, *finding.seen_as):
         return True
-    features = ({name: each[name] for name in each if name not in _FAMILIES} for each in finding.conditions or ({},))
+    # With no time left for a condition, the options that shrinking could not take away stand for one.
+    is_shrunk = finding.result.case != finding.original
+    kept: Condition = {name: True for name in FLAGS if is_shrunk and getattr(finding.result.case, name)}
+    features = ({name: each[name] for name in each if name not in _FAMILIES} for each in finding.conditions or (kept,))
     return failure.signature in ("", *SYMPTOMS) and any(holds(each, failure.case) for each in features)

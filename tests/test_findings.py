@@ -7,10 +7,12 @@ import torch
 
 from moecheck import Case, Supports, build, reference
 from moecheck.fuzz.faults import FAULTS
+from moecheck.fuzz.findings import Findings
 from moecheck.fuzz.investigating import findings_among
 from moecheck.fuzz.wording import in_words
 from moecheck.harness.loading import as_target
 from moecheck.harness.run_case import run_case
+from moecheck.records.finding import Finding
 from moecheck.records.result import Result
 from tests import ordinary_targets
 from tests.scripted import campaign, passes
@@ -186,3 +188,13 @@ def test_adapters_that_miss_a_weight_near_one_get_no_advice():
     result = placed(unweighted, case)
     assert (result.status, result.signature in ("", "routing weight")) == ("fail", True)
     assert "declared" not in result.reason
+
+
+def test_with_no_time_left_a_failure_joins_no_finding_whose_options_it_lacks():
+    first, other = Case(1, 32, 32, 1, 1, weight_on_input=True), Case(4, 32, 32, 2, 1, activation="gelu")
+    found = Findings()
+    found.add(Finding(Result(first, "fail", signature="routing weight"), replace(first, tokens=9), investigated=True))
+    for case in (other, replace(other, weight_on_input=True)):
+        found.offer(Result(case, "fail"))
+    found.settle_unshrunk()
+    assert [each.cases for each in found.found] == [2, 1]
