@@ -64,6 +64,8 @@ class _Shrinker:
         generated = case.source is None and not case.adapters  # else the layer's sizes and kinds are the files'
         roles = _ROLES if generated else _ROLES[:-1]
         plain = {name: DEFAULTS[name] for role in roles for name, each in FIELDS.items() if each.role == role}
+        if self._supports.one_adapter:
+            plain.pop("assignment")
         whole = {"split": None, "local_experts": None, "tp_size": 1, "tp_rank": 0}
         simple = plain | whole | {"calls": (), "shared_intermediate": 0, "disabled": ()}
         if generated:

@@ -34,10 +34,12 @@ _HOMES = {
     "oracle": [
         "Verdict",
         "assert_correct",
+        "assert_gradients",
         "expect",
         "judge",
         "judge_alignment",
         "judge_block",
+        "judge_gradients",
         "judge_masked",
         "judge_routing",
     ],
@@ -46,6 +48,7 @@ _HOMES = {
     "reports.report": ["Report"],
     "reports.tolerances": ["tolerances"],
     "targets.stand_ins": ["SourceTree"],
+    "targets.transformers": ["experts_target"],
     "targets.vllm.experts": ["vllm_target"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

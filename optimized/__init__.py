@@ -19,13 +19,28 @@ from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
 from moecheck.optimized.hopper.experts import ROW_MULTIPLE
 from moecheck.optimized.hopper.fragments import packed_bytes
-from moecheck.optimized.limits import CURVES, FORMATS
+from moecheck.optimized.limits import CURVES, FORMATS, TRAINED_FORMATS
 from moecheck.optimized.moe import MoELayer
 from moecheck.optimized.packing import MXFP4_DEPTH
 from moecheck.optimized.routing import route
+from moecheck.optimized.training.layer import TrainableLayer, refusal, wants_gradients
+from moecheck.optimized.training.patching import patch_experts
 
-__all__ = ["MAX_EXPERTS", "TARGET", "AlignOptions", "MoELayer", "align", "align_both", "layer", "route", "supports"]
+__all__ = [
+    "MAX_EXPERTS",
+    "TARGET",
+    "AlignOptions",
+    "MoELayer",
+    "TrainableLayer",
+    "align",
+    "align_both",
+    "layer",
+    "patch_experts",
+    "route",
+    "supports",
+]
 
+PRECISION = Precision({"shrink", "hidden", "down"}, backward={"decoded", "gate_up", "weighted", "partial_sum"})
 _TABLE_BYTES = 6 * 3 * 2048  # NF4 has the most: three tables for each projection, the shared expert's too
 
 
@@ -63,23 +78,28 @@ def _scales_and_codes(case: Case, pairs: int) -> int:
 
 def supports(card: cards.Card | None) -> Supports:
     """What the kernels take on that card, or with None in the interpreter."""
+    untrained = tuple(name for name, each in WEIGHT_FORMATS.items() if each.family not in TRAINED_FORMATS)
     return replace(
         Supports.everything(),
         weight_formats=tuple(name for name, each in WEIGHT_FORMATS.items() if each.family in FORMATS),
         activations=tuple(name for name in ALL_ACTIVATIONS if Activation(name).curve in CURVES),
         fp8_activations=card is None or card.has_fp8,
         max_experts=MAX_EXPERTS,
+        excludes={
+            "the backward pass takes no FP8 weights with float scales": {"backward": True, "weight_format": untrained},
+            "the backward pass is for a frozen base": {"base_gradients": True},
+        },
     )
+
+
+def _prepare(p: Problem) -> MoELayer | TrainableLayer:
+    return TrainableLayer(p) if wants_gradients(p) else MoELayer(p)
 
 
 @functools.cache
 def _target(card: cards.Card | None) -> PreparedTarget:
     return PreparedTarget(
-        MoELayer,
-        replace(supports(card), cuda_graphs=True),
-        Precision(rounds={"shrink", "hidden", "down"}),
-        deterministic=True,
-        memory=_memory,
+        _prepare, replace(supports(card), cuda_graphs=True), PRECISION, deterministic=True, memory=_memory
     )
 
 
@@ -93,5 +113,6 @@ def __getattr__(name: str) -> PreparedTarget:
 
 
 def layer(p: Problem) -> Tensor:
-    """Pack the weights and run once. To run many times, keep a `MoELayer`."""
-    return MoELayer(p)(p)
+    """Pack the weights and run once. To run many times, keep a `MoELayer`, or to train a `TrainableLayer`."""
+    is_trained = wants_gradients(p) and not refusal(p)
+    return TrainableLayer(p)(p) if is_trained else MoELayer(p)(p)

@@ -7,7 +7,7 @@ from moecheck.core.problem import Problem
 from moecheck.optimized.stages import shrink
 from moecheck.optimized.tiling import Tile
 
-_RANK_MULTIPLE = 16  # one step of the tensor cores, and the multiple that Triton needs to widen its loads
+RANK_MULTIPLE = 16  # one step of the tensor cores, and the multiple that Triton needs to widen its loads
 
 
 class Adapters:
@@ -16,7 +16,7 @@ class Adapters:
     def __init__(self, p: Problem, slots: int, rank: int) -> None:
         self._shards = p.tp_group.size if p.tp_group else 1
         self._own = -(-rank // self._shards)  # the ranks of gate's and up's A that are held here
-        self._own += -self._own % _RANK_MULTIPLE
+        self._own += -self._own % RANK_MULTIPLE
         self.rank = self._own * self._shards
         L, E, self._firsts = slots, p.local_experts, len(p.projections) - 1
         # Gate's A lies above up's, so that one shrink reads `x` for both.

@@ -5,6 +5,8 @@ from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem
 
 FORMATS = ("plain", "mxfp4", "fp8", "int8", "int4", "nvfp4", "mxfp8", "nf4", "fnuz")  # as `Projection.format` has them
+# Going back, a tile is scaled before it is multiplied. With FP8's float scales that would be an unusual rounding.
+TRAINED_FORMATS = tuple(name for name in FORMATS if name not in ("fp8", "fnuz"))
 CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh", "swiglu_clamped", "swiglu_step", "situ")
 
 

@@ -54,7 +54,7 @@ class MoELayer:
         if kernels == "cuda" and obstacle:
             raise Unsupported(obstacle)
         self.kernels = ("triton" if obstacle or align_options else "cuda") if kernels == "auto" else kernels
-        self._kind = _kind(p)
+        self._kind = layer_kind(p)
         self._backend = (
             HopperExperts(p, self._slots, self._rank)
             if self.kernels == "cuda"
@@ -73,7 +73,7 @@ class MoELayer:
     def __call__(self, p: Problem, tiling: Tiling | Shape | None = None) -> Tensor:
         """The output for the tokens, routing, slots and expert map of `p`. Its weights are not read."""
         self._check(p)
-        p = _contiguous(p)
+        p = contiguous(p)
         of_shared = p.shared_layer()
         if not p.topk_ids.numel() or not p.local_experts:
             return self._shared(of_shared) if self._shared and of_shared else p.x.new_zeros(p.x.shape)
@@ -90,7 +90,7 @@ class MoELayer:
             widths = {"hidden": p.intermediate, "down": p.hidden}
             return {name: p.x.new_empty(*p.topk_ids.shape, width) for name, width in widths.items()}
         with on_device(p.x.device):
-            stages = zip(("hidden", "down"), self._experts(_contiguous(p), None), strict=True)
+            stages = zip(("hidden", "down"), self._experts(contiguous(p), None), strict=True)
         return {name: values.unflatten(0, p.topk_ids.shape) for name, values in stages}
 
     def _experts(self, p: Problem, tiling: Tiling | Shape | None) -> tuple[Tensor, Tensor]:
@@ -102,8 +102,8 @@ class MoELayer:
         raise InputError(f"a {type(tiling).__name__} does not suit the {self.kernels} kernels")
 
     def _check(self, p: Problem) -> None:
-        if _kind(p) != self._kind:
-            raise InputError(f"the layer was prepared for {self._kind}; got {_kind(p)}")
+        if layer_kind(p) != self._kind:
+            raise InputError(f"the layer was prepared for {self._kind}; got {layer_kind(p)}")
         for name in _PER_CALL:
             if (tensor := getattr(p, name)) is not None and tensor.device != p.x.device:
                 raise InputError(f"{name} must be on {p.x.device}, as x is; got {tensor.device}")
@@ -114,7 +114,7 @@ class MoELayer:
             )
 
 
-def _kind(p: Problem) -> dict[str, object]:
+def layer_kind(p: Problem) -> dict[str, object]:
     return {
         "(E, I, H)": p.up.shape,
         "dtype": p.x.dtype,
@@ -136,7 +136,7 @@ def _quantized_inputs(p: Problem) -> dict[str, object] | None:
     return {"codes and groups": [rule and (rule.codes, rule.group) for rule in rules], "weighted": p.weight_on_input}
 
 
-def _contiguous(p: Problem) -> Problem:
+def contiguous(p: Problem) -> Problem:
     tensors = {name: getattr(p, name) for name in _PER_CALL}
     strided = {name: t.contiguous() for name, t in tensors.items() if t is not None and not t.is_contiguous()}
     return replace(p, **strided) if strided else p

@@ -33,6 +33,9 @@ class Matrix(NamedTuple):
     bias: Tensor | None  # [E, N]
     block_scales: Tensor | None = None  # FP8 by block: float32 [E, tiles, N]
     lora_b: Tensor | None = None  # [L, E, N, R]
+    projected: Tensor | None = None  # [T·k, N]: where gate or up is kept for a backward pass
+    expert_stride: int | None = None  # of a plain weight that is a view, such as gate's half of gate and up
+    row_stride: int | None = None
 
 
 def can_pack(projection: Projection) -> bool:
@@ -71,6 +74,15 @@ def pack(projection: Projection, dtype: torch.dtype) -> Matrix:
         words[chunk] = interleave(codes.unflatten(2, (tiles, _BLOCKS))).transpose(1, 2)
         scales[chunk] = exponents.view(torch.int32).transpose(1, 2)
     return Matrix(words, scales, row_scales, bias)
+
+
+def pack_in_place(projection: Projection, dtype: torch.dtype) -> Matrix:
+    """As `pack`, but a plain weight with contiguous rows is never copied."""
+    weight, bias = projection.weight, projection.bias
+    if projection.scales is not None or weight.dtype != dtype or weight.stride(2) != 1:
+        return pack(projection, dtype)
+    bias = None if bias is None else bias.contiguous()
+    return Matrix(weight, None, None, bias, expert_stride=weight.stride(0), row_stride=weight.stride(1))
 
 
 def plain_weight(projection: Projection, dtype: torch.dtype) -> Tensor:

@@ -30,6 +30,7 @@ class StoredMatrix(NamedTuple):
     row_scales: Tensor | None = None  # float32 [E, N]
     bias: Tensor | None = None  # [E, N]
     lora_b: Tensor | None = None  # [L, E, N, R]
+    projected: Tensor | None = None  # [T·k, N]: where gate or up is kept for a backward pass
 
 
 def as_stored(q: Projection, dtype: torch.dtype) -> StoredMatrix:

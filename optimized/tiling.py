@@ -88,6 +88,29 @@ def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, 
     return Tiling(gate_up, down, shrink, ranks)
 
 
+def backward_tile(device: torch.device, dtype: torch.dtype, weight_format: str, pairs: int, width: int) -> Tile:
+    """Of `project_back`, for the forward pass's blocks of pairs. MXFP4 fixes its width. Not tuned."""
+    card, is_mxfp4 = cards.of(device), weight_format == "mxfp4"
+    if card is None:
+        return Tile(pairs, MXFP4_DEPTH if is_mxfp4 else _covering(width, 256), _covering(width, 256))
+    if dtype == torch.float32 or card.shared_bytes < _HOPPER_SHARED_BYTES:
+        return Tile(pairs, MXFP4_DEPTH if is_mxfp4 else 32, 16 if is_mxfp4 else 32, 4, 1)
+    if weight_format == STORED:
+        return Tile(pairs, 64, 32, 4, 1)
+    if pairs == 128 and weight_format == "plain":
+        return Tile(pairs, 256, 64, 8, 3)
+    return Tile(pairs, 128, 64, 8 if pairs == 128 else 4, 3)
+
+
+def factor_tile(device: torch.device, dtype: torch.dtype, width: int, rank: int) -> Tile:
+    """Of `factor_gradient`: `outputs` columns by `depth` ranks, stepping `pairs` at a time. Not tuned."""
+    if (card := cards.of(device)) is None:
+        return Tile(64, _covering(width, 512), _covering(rank, 256))
+    if dtype == torch.float32 or card.shared_bytes < _HOPPER_SHARED_BYTES:
+        return Tile(32, 64, _covering(rank, 32), 4, 2)
+    return Tile(64, 128, _covering(rank, 128), 8 if rank > 64 else 4, 3)
+
+
 def _covering(size: int, most: int) -> int:
     """The least side of a tile that holds `size`, up to `most`."""
     return min(most, triton.next_power_of_2(max(16, size)))

@@ -18,7 +18,7 @@ from moecheck.optimized.tiling import STORED, Tiling, choose_tiling
 
 class TritonExperts:
     def __init__(self, p: Problem, slots: int, rank: int, align_options: AlignOptions) -> None:
-        self.format = _packed_format(p) or STORED
+        self.format = packed_format(p) or STORED
         self._align_options = align_options
         prepare = as_stored if self.format == STORED else pack
         self._project: Callable[..., Tensor] = project_stored if self.format == STORED else project
@@ -50,7 +50,7 @@ class TritonExperts:
         return hidden, self._project(p, hidden, (down, None), by_expert, shrunk, tiling.down, tiling.expand_ranks)
 
 
-def _packed_format(p: Problem) -> str | None:
+def packed_format(p: Problem) -> str | None:
     """The format that selects the tiles of `project`, if that faster matmul can run `p`."""
     projections, card = p.projections.values(), cards.of(p.x.device)
     formats = {q.format for q in projections} - {"plain"} or {"plain"}

@@ -84,12 +84,17 @@ def _top_share(others: Tensor) -> Tensor:
 def fit_limits(scatter: Tensor, norms: Tensor, fits: int) -> Tensor:
     """The largest |z·d| that correct rounding gives, from the witnesses' rms of it and the lengths of d.
 
-    That rms is an estimate from W samples, so the tail is Student's. By Mills' ratio, for W = 64 and a ≥ 6,
-    P(|T| > a) ≤ (1 + a²/W)^(−W/2) / 5.9. The floor keeps a lucky set of witnesses from promising less than half
-    the budget.
+    The floor keeps a lucky set of witnesses from promising less than half the budget.
     """
-    multiple = max(6, math.sqrt(WITNESSES * ((max(1, fits) / _RATE / 5.9) ** (2 / WITNESSES) - 1)))
-    return multiple * torch.maximum(scatter, norms / 2).clamp(min=1e-300)
+    return student_limit(fits) * torch.maximum(scatter, norms / 2).clamp(min=1e-300)
+
+
+def student_limit(tests: int) -> float:
+    """In units of an rms that is an estimate from W samples, so that the tail is Student's.
+
+    By Mills' ratio, for W = 64 and a ≥ 6, P(|T| > a) ≤ (1 + a²/W)^(−W/2) / 5.9.
+    """
+    return max(6, math.sqrt(WITNESSES * ((max(1, tests) / _RATE / 5.9) ** (2 / WITNESSES) - 1)))
 
 
 def worst(scores: list[Scores]) -> tuple[float, Scores, int]:

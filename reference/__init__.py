@@ -3,6 +3,7 @@
 from moecheck.reference.aligning import align
 from moecheck.reference.block import block, masked_experts
 from moecheck.reference.experts import activate, combine, layer, local_ids, project, token_slots
+from moecheck.reference.gradients import gradients
 from moecheck.reference.mxfp4 import dequantize
 from moecheck.reference.quantizing import quantized
 from moecheck.reference.routing import route
@@ -17,6 +18,7 @@ __all__ = [
     "combine",
     "combine_local",
     "dequantize",
+    "gradients",
     "layer",
     "local_ids",
     "masked_experts",

@@ -64,9 +64,10 @@ def test_three_faults_in_one_target_are_three_findings(moecheck, tmp_path):
     assert all(each["case"]["tokens"] <= 4 and each["case"]["experts"] <= 4 for each in found)
 
 
-def test_a_segfault_is_shrunk_and_its_regression_test_fails(moecheck, tmp_path, device):
+@pytest.mark.slow
+def test_a_segfault_is_shrunk_and_its_regression_test_fails(moecheck, tmp_path):
     target = f"{BAD}:segfaults_with_adapters"
-    seconds = 20 if device.type == "cpu" else 90  # each crash costs a new process, and on a GPU a new context
+    seconds = 90  # each crash costs a new process, and on a GPU a new context
     done = moecheck(
         "fuzz", *QUICK, "--slots", 1, "--tokens", 1, "--max-cases", 1, "--shrink-time", seconds, "--target", target
     )

@@ -31,6 +31,8 @@ def install():
     hopper.is_cpu.return_value = False
     for name in ("config", "experts.triton_moe", "oracle.int_wna16"):
         importlib.import_module(f"vllm.model_executor.layers.fused_moe.{name}").current_platform = hopper
+    # On a CPU with AMX, dense layers would be packed for a compiled kernel.
+    importlib.import_module("vllm.model_executor.layers.utils").check_cpu_sgl_kernel = lambda *_: False
     for name in ("moe_align_block_size", "moe_lora_align_block_size", "moe_sum", "scaled_fp8_quant"):
         setattr(_custom_ops, name, getattr(cuda_stand_ins, name))
     _cpu_ops.cpu_attn_get_scheduler_metadata = _cpu_ops.cpu_attn_reshape_and_cache = mock.Mock()

@@ -39,14 +39,16 @@ def as_target(layer: Any) -> Target:
 FAULTS: dict[str, Fault] = {}
 
 
-def planted(kind: str, report: str, *causes: str, needs: str = "") -> Callable[[_Layer], _Layer]:
+def planted(
+    kind: str, report: str, *causes: str, needs: str = "", among: dict[str, Fault] = FAULTS
+) -> Callable[[_Layer], _Layer]:
     """List a layer's class as a fault. A bare number is a vLLM issue or pull request."""
 
     def register(layer: _Layer) -> _Layer:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", layer.__name__).lower()
         source = f"vLLM {report}" if report.isdecimal() else report or "no report"
         held_out = layer.__module__.endswith(("held_out", "unseen"))
-        FAULTS[name] = Fault(name, kind, source, inspect.getdoc(layer) or "", causes, layer, needs, held_out)
+        among[name] = Fault(name, kind, source, inspect.getdoc(layer) or "", causes, layer, needs, held_out)
         return layer
 
     return register

@@ -17,7 +17,7 @@ from moecheck.core.problem import Problem
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault
 from moecheck.fuzz.faults.in_triton import TritonLayer
 from moecheck.fuzz.faults.rules import RULES
-from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY, random_case
+from moecheck.fuzz.faults.sampling import FAMILIES, random_case
 from moecheck.harness.guards import PoisonedAllocations
 from moecheck.harness.run_case import Check, prepare_check, try_case
 from moecheck.inputs.generate import generate
@@ -30,7 +30,6 @@ Judge = str | tuple[str, str]  # the oracle, or a rule with its baseline
 BASELINES = ("float64", "float32", "eager")
 # The interpreter is a hundred times slower than the model, so Triton faults meet one random case in this many.
 TRITON_EVERY = 8
-_FAMILIES = (*[ORDINARY] * 5, *HOSTILE)
 _YARDSTICKS = ("fused", "unfused", "eager", "atomics")
 
 
@@ -142,14 +141,14 @@ def second_call(layer_type: type[Any], p: Problem) -> Tensor:
 
 def on_correct_kernels(seed: int, device: str) -> list[Judgement]:
     """Verdicts on every correct kernel under the default contract, and on one under the contract that it declares."""
-    family = _FAMILIES[seed % len(_FAMILIES)]
+    family = FAMILIES[seed % len(FAMILIES)]
     case = random_case(seed, family)
     return [Judgement(family, case, *each) for each in _verdicts(generate(case, device), seed)]
 
 
 def _verdicts(p: Problem, seed: int) -> Iterator[tuple[str, str, float]]:
     outputs = {name: layer(p)(p) for name, layer in CORRECT.items()}
-    declaring = ("fused", "unfused", "truncating", "weight-first")[seed // len(_FAMILIES) % 4]
+    declaring = ("fused", "unfused", "truncating", "weight-first")[seed // len(FAMILIES) % 4]
     default, declared = expect(p), expect(p, Precision(CORRECT[declaring].rounds))
     judged = [(name, default, output) for name, output in outputs.items()]
     for name, expectation, output in (*judged, (f"{declaring}, declared", declared, outputs[declaring])):

@@ -24,6 +24,7 @@ HOSTILE = (
     "top-16",
     "cancelling",
 )
+FAMILIES = (*[ORDINARY] * 5, *HOSTILE)  # in the shares that a search for false alarms gives them
 
 
 class _Draws:

@@ -40,6 +40,8 @@ def features(case: Case) -> dict[str, str]:
             "every slot and base" if case.assignment == "mixed" and case.slots < T else case.assignment
         )
         found["load"] = "few pairs a group" if 8 * T * k <= E * case.slots else "many pairs a group"
+    if case.backward:
+        found["incoming gradient"] = "strided" if case.strided_gradient else "contiguous"
     if case.storage.has_groups:
         found["group_size"] = str(case.group_size)
     if case.activation_parameters:

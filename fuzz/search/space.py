@@ -256,6 +256,8 @@ class _Draft:
             calls = tuple(self._pick(f"call {n}", lengths) for n in range(self._pick("calls", (1, 2, 3))))
             self._try(calls=calls)
         self._place_experts()
+        if case.backward:
+            self._choose("strided_gradient", RARELY)
         if self._pick("past a limit", (False,) * 31 + (True,)):
             self._go_past_a_limit()
         self._try(seed=self._pick("seed", _SEEDS))

@@ -185,6 +185,8 @@ def _run(
         complaints = [*filter(None, [tally.shortfall(demands.min_judged, demands.may_be_empty)])]
         complaints += tally.missing_kernels(demands.kernels)
         status = 1 if tally.failures else 2 if complaints else 0
+        if any(case.backward for case in planned.cases):
+            declared = declared.in_backward()
         features = [each for each in declared_features(declared) if planned.is_meant_to_cover(each)]
         notes = [*unjudged(features, results, worker.info["device_type"]), *tally.notes()]
         if record:

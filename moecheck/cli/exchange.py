@@ -25,6 +25,8 @@ def export(
     for name, tensor in exchange.export(case, path).items():
         say(f"{name:<20}{dtype_name(tensor.dtype):<15}{list(tensor.shape)}")
     say(f"Wrote {path}. Its output is [{case.tokens}, {case.hidden}] in {case.dtype}.")
+    if case.backward:
+        say("Save it as `output` in a .safetensors, with each gradient under a name such as `grad.up.lora_a`.")
 
 
 def judge(

@@ -15,6 +15,7 @@ def faults(
     held_out: Annotated[
         bool, Option("--held-out", help="Only the faults written after the oracle was finished.")
     ] = False,
+    backward: Annotated[bool, Option("--backward", help="Faults of gradients, beside trainers' tests.")] = False,
     standard: Annotated[bool, Option(help="Run each fault through the cases of `moecheck check`.")] = True,
     cases: Annotated[int, Option(min=0, max=10**6, help="Random cases on which the rules are compared.")] = 64,
     correct_cases: Annotated[int, Option(min=0, max=10**6, help="Random and hostile cases for false alarms.")] = 200,
@@ -34,20 +35,18 @@ def faults(
     Exit status 1 means that the standard cases missed a fault, or that a correct kernel was rejected.
     """
     from moecheck.cli import faults_report
-    from moecheck.fuzz.faults import FAULTS
+    from moecheck.fuzz.faults import FAULTS, gradients
     from moecheck.system.device import pick_device
 
-    if unknown := [name for name in fault or () if name not in FAULTS]:
-        raise InputError(f"there is no fault {unknown[0]!r}; `moecheck faults --list` shows them")
-    chosen = (
-        [FAULTS[name] for name in fault] if fault else [each for each in FAULTS.values() if each.held_out == held_out]
-    )
+    known, measure = (gradients.FAULTS, faults_report.measure_backward) if backward else (FAULTS, faults_report.measure)
+    if unknown := [name for name in fault or () if name not in known]:
+        listing = "moecheck faults --list" + " --backward" * backward
+        raise InputError(f"there is no fault {unknown[0]!r}; `{listing}` shows them")
+    chosen = [known[name] for name in fault] if fault else [f for f in known.values() if f.held_out == held_out]
     if show_list:
         faults_report.describe(chosen)
         return
     counts = cases, correct_cases, correct_cases // 8 if real_cases is None else real_cases
     faulty_seeds, correct_seeds, real_seeds = (range(seed, seed + count) for count in counts)
-    sound = faults_report.measure(
-        chosen, standard, faulty_seeds, correct_seeds, real_seeds, workers, pick_device(device)
-    )
+    sound = measure(chosen, standard, faulty_seeds, correct_seeds, real_seeds, workers, pick_device(device))
     raise typer.Exit(0 if sound else 1)

@@ -14,7 +14,9 @@ from rich.progress import track
 from moecheck.cli.display import console, say
 from moecheck.core.supports import Supports
 from moecheck.fuzz.faults import CORRECT, FAULTS, Fault, measuring
-from moecheck.fuzz.faults.measuring import DECLARED, ORACLE, Judgement, Sighting
+from moecheck.fuzz.faults.gradients import measuring as of_gradients
+from moecheck.fuzz.faults.gradients.trainer import Trainer
+from moecheck.fuzz.faults.measuring import DECLARED, ORACLE, Judge, Judgement, Sighting
 from moecheck.fuzz.faults.sampling import HOSTILE, ORDINARY
 from moecheck.fuzz.faults.tallies import Detection, best_judges, rejected_share
 from moecheck.fuzz.search.space import SCALES
@@ -58,10 +60,48 @@ def measure(
             judged = _gather(pool, partial(measuring.on_correct_kernels, device=on), correct_seeds)
             sound &= _false_alarm_table([each for case in judged for each in case], correct_seeds)
         if real_seeds:
-            work = partial(real_kernels.on_real_kernels, device=on, memory=MemoryBudget.of(device).limit)
-            jobs = real_kernels.jobs(real_seeds, device.type)
-            outcomes = [each for job in _gather(pool, work, jobs, chunk=1) for each in job]
-            sound &= _real_kernels_table(outcomes, real_seeds)
+            sound &= _on_real_kernels(pool, real_seeds, device)
+    say("\n`moecheck faults --backward` measures the same for gradients.", "dim")
+    return sound
+
+
+def measure_backward(
+    faults: Sequence[Fault],
+    standard: bool,
+    seeds: range,
+    correct_seeds: range,
+    real_seeds: range,
+    workers: int,
+    device: torch.device,
+) -> bool:
+    """As `measure`, for gradients."""
+    say(f"device  {describe_device(device)}")
+    names, sound, on = tuple(fault.name for fault in faults), True, str(device)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (on,)) as pool:
+        if standard:
+            cases = small_check_cases(Trainer.supports, backward=True)
+            results = _gather(pool, partial(of_gradients.on_cases, cases=cases, device=on), names)
+            detections = {each.name: Detection.of(each, own) for each, own in zip(faults, results, strict=True)}
+            sound &= _standard_table(detections, "check --backward")
+        if seeds:
+            found = _gather(pool, partial(of_gradients.on_random_case, names=names, device=on), seeds)
+            sound &= _gradient_rules_table([each for case in found for each in case], names, seeds)
+        if correct_seeds:
+            judged = _gather(pool, partial(of_gradients.on_correct_kernels, device=on), correct_seeds)
+            sound &= _false_alarm_table([each for case in judged for each in case], correct_seeds)
+        if real_seeds:
+            sound &= _on_real_kernels(pool, real_seeds, device, backward=True)
+    return sound
+
+
+def _on_real_kernels(pool: Executor, seeds: range, device: torch.device, backward: bool = False) -> bool:
+    memory = MemoryBudget.of(device).limit
+    work = partial(real_kernels.on_real_kernels, device=str(device), memory=memory, backward=backward)
+    jobs = real_kernels.jobs(seeds, device.type, backward)
+    outcomes = [each for job in _gather(pool, work, jobs, chunk=1) for each in job]
+    sound = _real_kernels_table(outcomes, seeds)
+    if not backward and real_kernels.VLLM not in {each.kernel for each in outcomes}:
+        say("vLLM was left out: it needs a GPU, and must be installed.", "yellow")
     return sound
 
 
@@ -78,8 +118,8 @@ def _row(label: str, cells: Iterable[object], style: str = "") -> None:
     say(f"{label:<32}" + "".join(f"{cell!s:>15}" for cell in cells), style)
 
 
-def _standard_table(detections: dict[str, Detection]) -> bool:
-    say("\nThe cases of `check`", "bold")
+def _standard_table(detections: dict[str, Detection], command: str = "check") -> bool:
+    say(f"\nThe cases of `{command}`", "bold")
     _row("fault", ("cases failed", "cause named"), "dim")
     for name, found in detections.items():
         wrong = [f"  wrongly: {', '.join(found.wrong)}"] * bool(found.wrong)
@@ -99,8 +139,7 @@ def _rules_table(sightings: list[Sighting], names: Sequence[str], seeds: range) 
     judges = best_judges(faulty)
 
     def shares(label: str, group: list[Sighting], style: str = "") -> None:
-        found = (rejected_share(group, judge) for judge in judges.values())
-        _row(label, (len(group), *("-" if share is None else f"{share:.1%}" for share in found)), style)
+        _row(label, (len(group), *_shares(group, judges.values())), style)
 
     say(f"\nOutputs rejected, on {len(seeds)} random cases from seed {seeds.start}; inconclusive is a miss", "bold")
     _row("fault", ("outputs", *judges), "dim")
@@ -115,6 +154,22 @@ def _rules_table(sightings: list[Sighting], names: Sequence[str], seeds: range) 
         shares(label, [each for each in faulty if each.size >= least], "bold")
     shares("correct kernels (false alarms)", correct, "bold")
     return not any({ORACLE, DECLARED} & each.rejected_by for each in correct)
+
+
+def _gradient_rules_table(sightings: list[Sighting], names: Sequence[str], seeds: range) -> bool:
+    judges = (ORACLE, *of_gradients.RULES)
+    groups = {name: [each for each in sightings if each.kernel == name] for name in names}
+    groups["any change"] = [each for each in sightings if each.size]
+    groups["correct kernels (false alarms)"] = correct = [each for each in sightings if not each.size]
+    say(f"\nGradients rejected, on {len(seeds)} random cases from seed {seeds.start}; inconclusive is a miss", "bold")
+    _row("fault", ("outputs", *judges), "dim")
+    for label, group in groups.items():
+        _row(label, (len(group), *_shares(group, judges)), "" if label in names else "bold")
+    return not any(ORACLE in each.rejected_by for each in correct)
+
+
+def _shares(group: list[Sighting], judges: Iterable[Judge]) -> list[str]:
+    return ["-" if (share := rejected_share(group, judge)) is None else f"{share:.1%}" for judge in judges]
 
 
 def _false_alarm_table(judgements: list[Judgement], seeds: range) -> bool:
@@ -154,8 +209,6 @@ def _real_kernels_table(outcomes: list[real_kernels.Outcome], seeds: range) -> b
     row("with a split", [each for each in everything if each.case.split])
     row("with a variant", [each for each in everything if Supports().refusal(each.case)])
     row("all", everything, "bold")
-    if real_kernels.VLLM not in {each.kernel for each in outcomes}:
-        say("vLLM was left out: it needs a GPU, and must be installed.", "yellow")
     # A marginal alarm that fresh values did not confirm is inconclusive, but worth a look.
     alarms = [each for each in outcomes if each.result.is_failure or (each.result.budget_used or 0) > 1]
     for each in alarms[:40]:

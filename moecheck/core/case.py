@@ -36,6 +36,8 @@ PROJECTIONS = ("gate_up", "down")
 # exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.
 LOGIT_SHIFTS = (100, -110)
 GROUP_SIZES = (USUAL_GROUP, 64, 128, WHOLE_ROW)
+BACKWARD_FLAGS = ("backward", "base_gradients", "strided_gradient")
+FORWARD_ONLY = ("relations", "fp8_activations", "input_quantization", "padded_tokens", "shared_factors")
 RARELY = (False, False, False, False, True)
 
 _STAGE_NAME = re.compile(r"[a-z][\w-]{0,39}")
@@ -204,6 +206,13 @@ class Case:
     padded_tokens: bool = _opt_in("padded_tokens", "with padding tokens of NaN", read_by=_SUMMED)
     shared_gate: bool = _opt_in("shared_gate", "with a gate on the shared expert", read_by={"block"})
     saved_call: str | None = declare(None, read_by={"layer"})  # a file with all the tensors, which the rest describes
+    backward: bool = declare(False, values=bool, read_by={"layer"}, option="Judge the gradients too.")
+    base_gradients: bool = declare(
+        False, values=bool, read_by={"layer"}, option="As --backward, with those of the base weights and biases."
+    )
+    strided_gradient: bool = declare(
+        False, values=bool, read_by={"layer"}, role="call", words="with an incoming gradient that is not contiguous"
+    )
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -227,6 +236,7 @@ class Case:
         self._check_kinds_agree()
         self._check_adapters()
         self._check_stage()
+        self._check_backward()
         if self.split is not None:
             self._check_split(self.split)
 
@@ -292,6 +302,20 @@ class Case:
             raise InputError("logit_shift needs a softmax router: only that gives the same answer after a shift")
         if self.stage == "lora" and not self.ranks:
             raise InputError("the lora stage needs ranks")
+
+    def _check_backward(self) -> None:
+        if not self.backward and (self.base_gradients or self.strided_gradient):
+            raise InputError("base_gradients and strided_gradient need backward")
+        if self.base_gradients and self.weight_format != "plain":
+            raise InputError(f"base_gradients needs plain weights; weight_format is {self.weight_format}")
+        if not self.backward:
+            return
+        for name in (name for name in FORWARD_ONLY if getattr(self, name) != DEFAULTS[name]):
+            raise InputError(f"{name} is for the forward pass alone, and cannot go with backward")
+        if self.values == "exact" or (
+            self.split and (self.split.sharded_adapters or self.split.transport != "in-turn")
+        ):
+            raise InputError("backward takes no values 'exact', no sharded adapters and no ranks that run as processes")
 
     def at_stage(self, stage: str, **changes: Any) -> "Case":
         """The case with those changes, and with all that `stage` does not read at its plainest."""
@@ -459,7 +483,7 @@ class Case:
             parts.append("then T=" + ",".join(map(str, self.calls)))
         inputs = {name: getattr(self, name) for name in ("routing", "assignment", "values", "indices")}
         parts += [value for name, value in inputs.items() if value != DEFAULTS[name]]
-        flags = [name for name in (*FLAGS, "past_limit") if name not in ("bias", "fp8_activations")]
+        flags = [name for name in (*FLAGS, "past_limit", *BACKWARD_FLAGS) if name not in ("bias", "fp8_activations")]
         parts += [name.replace("_", " ") for name in flags if getattr(self, name)]
         return "  ".join(parts + ["+relations"] * self.relations)
 

@@ -7,6 +7,8 @@ GENERATOR_ELEMENTS = {"cpu": 2**17, "cuda": 2**24}
 # The most elements in one tensor of the budget, and in one of the witnesses.
 BUDGET_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
 WITNESS_ELEMENTS = {"cpu": 2**23, "cuda": 2**25}
+# The most elements of rows and of weights' gradients that each witness of a backward pass holds.
+GRADIENT_ELEMENTS = {"cpu": 2**17, "cuda": 2**20}
 # The most elements of weights that one batched matmul of the oracle decodes, and that stay decoded for a whole verdict.
 BATCH_ELEMENTS = {"cpu": 2**18, "cuda": 2**23}
 KEPT_ELEMENTS = 2**21

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from moecheck.core.case import FIELDS, FLAGS, Case
+from moecheck.core.case import BACKWARD_FLAGS, FIELDS, FLAGS, Case
 from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
 from moecheck.core.formats.base import WHOLE_ROW
@@ -17,7 +17,8 @@ _KINDS = tuple(name for name, each in FIELDS.items() if each.choices)
 _DERIVED = ("local_rank", "local_intermediate", "either_width", "elements", "pairs")
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", *_DERIVED)
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
-_FLAGS = (*FLAGS, "relations", *_OF_RANKS, "further_calls", "disabled_slot", "shifted_logits", "other_parameters")
+_DERIVED_FLAGS = ("further_calls", "disabled_slot", "shifted_logits", "other_parameters")
+_FLAGS = (*FLAGS, *BACKWARD_FLAGS, "relations", *_OF_RANKS, *_DERIVED_FLAGS)
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.case import FIELDS, MAX_SLOTS, Case
+from moecheck.core.case import BACKWARD_FLAGS, FIELDS, MAX_SLOTS, Case
 from moecheck.core.case_parts import MAX_WORLD, Split
 from moecheck.core.errors import InputError
 
-_NEED_OTHER_FIELDS = ("group_size", "zero_points", "activation_parameters", "input_quantization")
+_NEED_OTHER_FIELDS = ("group_size", "zero_points", "activation_parameters", "input_quantization", *BACKWARD_FLAGS)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,13 @@ class Pins:
         """From `slots`, `rank`, `ep`, `tp` and fields of `Case`; `tokens` may be one number or several."""
         tokens = values.pop("tokens", ())
         own = {name: values.pop(name, None) for name in ("slots", "rank", "ep", "tp")}
+        if values.get("base_gradients"):
+            values["backward"] = True
         return cls((tokens,) if isinstance(tokens, int) else tuple(tokens), **own, fields=values)
+
+    @property
+    def backward(self) -> bool:
+        return self.fields.get("backward", False)
 
     @property
     def splits(self) -> bool:

@@ -1,7 +1,7 @@
 """A precision contract: where a target rounds. The oracle allows those roundings and no others."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from moecheck.core.case import DTYPES
@@ -29,6 +29,7 @@ USUAL_PLACES = {
 UNUSUAL_PLACES = {
     "weight": "a quantized weight of any format times its scale",
     "merged_weight": "W + B·A, which is then used in place of the adapter",
+    "gradient_sum": "a weight's gradient after each pair is added to it, as by 16-bit atomics",
     "input_scaling": "the scale of a quantized input, and the input divided by it",
 }
 
@@ -41,19 +42,26 @@ class Precision:
     intermediates: str | None = None  # the dtype that those places round to; None for the dtype of `x`
     tf32: bool = False  # float32 operands go through tensor cores
     fp8_span: int = 128  # how many FP8 products are summed on the tensor cores before float32 takes over
+    backward: Collection[str] = frozenset()  # more places, at which only the backward pass rounds
 
     def __post_init__(self) -> None:
         known = USUAL_PLACES | UNUSUAL_PLACES
-        if isinstance(self.rounds, str) or not set(self.rounds) <= set(known):
-            raise InputError(f"rounds must be a set of places among {', '.join(known)}; got {self.rounds!r}")
+        for name in ("rounds", "backward"):
+            if isinstance(places := getattr(self, name), str) or not set(places) <= set(known):
+                raise InputError(f"{name} must be a set of places among {', '.join(known)}; got {places!r}")
+            object.__setattr__(self, name, frozenset(places))
         if self.intermediates is not None and self.intermediates not in DTYPES:
             raise InputError(f"intermediates must be None or one of {', '.join(DTYPES)}; got {self.intermediates!r}")
         if self.fp8_span < 1:
             raise InputError(f"fp8_span must be at least 1; got {self.fp8_span}")
-        object.__setattr__(self, "rounds", frozenset(self.rounds))
+
+    @property
+    def in_backward(self) -> "Precision":
+        return replace(self, rounds={*self.rounds, *self.backward}, backward=())
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"rounds": sorted(self.rounds)}
+        found = asdict(self) | {"rounds": sorted(self.rounds), "backward": sorted(self.backward)}
+        return {name: value for name, value in found.items() if name != "backward" or value}
 
     @classmethod
     def from_dict(cls, data: Any) -> "Precision":
@@ -67,6 +75,8 @@ class Precision:
         ways = []
         if places := _in_order(set(self.rounds) - set(other.rounds)):
             ways.append(f"rounds at {', '.join(places)} too")
+        if places := _in_order(set(self.backward) - set(other.in_backward.rounds)):
+            ways.append(f"its backward pass rounds at {', '.join(places)} too")
         # Without `intermediates` the places round to the dtype of x, which may be any of the three.
         if self.intermediates != other.intermediates and self.intermediates != "float32":
             if other.intermediates != "bfloat16":
@@ -93,6 +103,8 @@ class Precision:
                 parts[0] += f", and at {', '.join(added)}"
         else:
             parts = [f"rounds at {', '.join(_in_order(self.rounds))}"]
+        if self.backward:
+            parts.append(f"its backward pass at {', '.join(_in_order(self.backward))} too")
         if self.intermediates:
             parts.append(f"intermediates in {self.intermediates}")
         if self.tf32:

@@ -12,6 +12,7 @@ from moecheck.core.formats import find_format
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 
+_USUAL_RANK = 8
 # What may be changed beside, where a target excludes a case as it is.
 _REPAIRS: tuple[dict[str, Any], ...] = ({"fp8_activations": True}, {"shared_a": True}, {"ranks": (1,)}, {"top_k": 1})
 
@@ -27,6 +28,9 @@ class Resizer:
         """`case` with those changes, and its free sizes raised to the multiples that they then need."""
         now = vars(case) | changes
         now |= {name: value for name, value in self._dependents(case, now).items() if name not in changes}
+        if self.supports.one_adapter and "ranks" not in unused_fields(now["stage"]):
+            rank = max(now["ranks"], default=self.pins.rank or min(_USUAL_RANK, self.supports.max_rank or _USUAL_RANK))
+            now |= {"ranks": (rank,), "disabled": (), "assignment": "single"}
         group, inputs = now["group_size"] or 1, now["input_quantization"]
         split = now["split"] or Split()
         tp, supports = max(now["tp_size"], split.tp), self.supports

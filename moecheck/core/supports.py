@@ -5,7 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moecheck.core.activation import as_activation
-from moecheck.core.case import DTYPES, FIELDS, FLAGS, GROUP_SIZES, LISTED, Case, describe_stage, unused_fields
+from moecheck.core.case import (
+    DTYPES,
+    FIELDS,
+    FLAGS,
+    FORWARD_ONLY,
+    GROUP_SIZES,
+    LISTED,
+    Case,
+    describe_stage,
+    unused_fields,
+)
 from moecheck.core.case_parts import Split
 from moecheck.core.conditions import check_condition, holds
 from moecheck.core.errors import InputError
@@ -56,6 +66,7 @@ class Supports:
     padded_tokens: bool = False  # tokens that `p.padding` marks, whose rows of `x` are NaN
     routers: tuple[str, ...] = DEFAULT_ROUTERS  # of a stage that gets logits
     shared_gate: bool = False  # of a block: `p.shared_gate` may weight its shared expert
+    one_adapter: bool = False  # as in a trainer, there is always one slot, and every token takes it
 
     def __post_init__(self) -> None:
         for declared in (FIELDS[name] for name in LISTED):
@@ -78,6 +89,8 @@ class Supports:
             value = getattr(self, name)
             if not (value is None and name.startswith("max")) and (type(value) is not int or value < least):
                 raise InputError(f"Supports.{name} must be an integer of at least {least}; got {value!r:.60}")
+        if self.one_adapter and self.max_slots == 0:
+            raise InputError("Supports.one_adapter needs a slot, but max_slots is 0")
         if not isinstance(self.excludes, Mapping):
             raise InputError("Supports.excludes must map each reason to a condition")
         for reason, condition in self.excludes.items():
@@ -93,6 +106,12 @@ class Supports:
             (*FLAGS, "shared_expert", "sharded_adapters", "activation_parameters"), True
         )
         return cls(**lists, **flags)
+
+    def in_backward(self) -> "Supports":
+        """Without the opt-ins that only a forward pass has."""
+        off: dict[str, Any] = {name: False for name in (*FORWARD_ONLY, "sharded_adapters") if name in vars(self)}
+        rules = ("none",) if "none" in self.input_quantizations else self.input_quantizations
+        return replace(self, **off, cuda_graphs=False, input_quantizations=rules)
 
     def narrowed(self, limits: Mapping[str, Any]) -> "Supports":
         """With those fields replaced. They may come from a file."""
@@ -111,6 +130,9 @@ class Supports:
                 return _REFUSALS.get(name, "{} is not supported").format(value)
         if case.storage.has_groups and case.group_size not in self.group_sizes:
             return f"a group size of {case.group_size} is not supported"
+        has_one_adapter = (case.slots, case.disabled, case.assignment) == (1, (), "single")
+        if self.one_adapter and "ranks" not in unused and not has_one_adapter:
+            return "the target takes one adapter, on every token"
         split = case.split or _ONE_RANK
         needs = {name: getattr(case, name) for name in (*FLAGS, "activation_parameters")}
         needs |= {"shared_expert": case.shared_intermediate, "sharded_adapters": split.sharded_adapters}

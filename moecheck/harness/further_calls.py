@@ -28,7 +28,7 @@ def sequence_calls(case: Case, p: Problem) -> Iterator[Call]:
         yield Call(f"on {tokens} other tokens (call {number + 2})", later, later, new_adapters=False)
 
 
-def further_calls(p: Problem, first_output: Tensor) -> Iterator[Call]:
+def further_calls(p: Problem, first_output: Tensor, one_adapter: bool = False) -> Iterator[Call]:
     if p.tokens > 1:
         tokens = torch.arange(p.tokens - 1, -1, -1, device=p.x.device)
         yield Call("with tokens and slots permuted", _slots_rotated(p.select(tokens)), restore=lambda out: out.flip(0))
@@ -47,8 +47,9 @@ def further_calls(p: Problem, first_output: Tensor) -> Iterator[Call]:
         other = _with_adapters(p, lambda a, b: (a.flip(3), -b))
         yield Call("with other adapters", other, other)
         base = p.without_adapters()
-        idle = replace(p, token_slot=base.token_slot)
-        yield Call("in which no token takes an adapter", idle, base, truth="base")
+        if not one_adapter:
+            idle = replace(p, token_slot=base.token_slot)
+            yield Call("in which no token takes an adapter", idle, base, truth="base")
         zero = _with_adapters(p, lambda a, b: (a, torch.zeros_like(b)))
         yield Call("with adapters of zeros, which must equal the base model", zero, base, truth="base")
 

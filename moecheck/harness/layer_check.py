@@ -46,7 +46,7 @@ class LayerCheck(OperationCheck):
                     reason = "The target promises CUDA graphs, but a call waits for the device."
                     raise Ended("fail", reason, "waits for device")
                 replay = _graph_of(layer, given)
-        related = further_calls(self.problem, first) if self.case.relations else ()
+        related = further_calls(self.problem, first, target.supports.one_adapter) if self.case.relations else ()
         for call in itertools.chain(sequence_calls(self.case, self.problem), related):
             guarded = Guarded(call.given, self.device)
             with self._in_target():

@@ -9,6 +9,7 @@ from moecheck.core.chunks import (
     BATCH_ELEMENTS,
     BUDGET_ELEMENTS,
     GENERATOR_ELEMENTS,
+    GRADIENT_ELEMENTS,
     KEPT_ELEMENTS,
     MOST_WITNESSED,
     SAMPLED_TOKENS,
@@ -48,6 +49,8 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
     held = _layer_bytes(case) + rows * (1 + case.strided_x)
     # The target gets a copy. Later calls bring more, and relations bring other adapters too.
     copies = held * (1 + bool(case.calls) + 2 * case.relations) + 2 * _adapter_bytes(case) * case.relations
+    if case.backward:  # autograd keeps every call's stages, and makes a gradient for each
+        need = 2 * need * (1 + len(case.calls)) + 2 * _leaf_elements(_one_rank(case)) * case.item_bytes
     at_once = case.tp if case.split and case.split.sharded_adapters else 1  # ranks, each with its share and a copy
     if case.split:
         copies = 2 * (_layer_bytes(_one_rank(case)) + rows)
@@ -61,6 +64,8 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         packs = find_format(case.weight_format).packing > 1 or not target_need or need > case.weight_bytes
         packed = min(need, case.weight_bytes * packs + _adapter_bytes(case, 16))
         judging = copies + packed + max(need - packed, _oracle_bytes(case, T, device_type))
+    if case.backward:
+        judging += _gradient_bytes(_one_rank(case), T, device_type)
     if case.stage != "layer":  # its output has a row for each pair, whose truth, σ and z are all held in float64
         judging += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
     if case.stage == "block":  # the router's bounds, and the terms that the fit of its weights holds at once
@@ -69,6 +74,24 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         judging += 3 * rows
     peak = max(_building_bytes(case, T, device_type), held + 2 * rows + judging)
     return int(_FIXED + peak * (_HOST_SLACK if device_type == "cpu" else 1))
+
+
+def _leaf_elements(case: Case) -> int:
+    of_weights = _adapter_bytes(case, tp=case.tp_size) + case.weight_bytes // case.tp_size * case.base_gradients
+    return of_weights // case.item_bytes + max((case.tokens, *case.calls)) * case.hidden
+
+
+def _gradient_bytes(case: Case, T: int, device_type: str) -> int:
+    """The gradients and their truths in float64, and the larger of the exact pass and the witnesses'."""
+    H, I, k, leaves = case.hidden, case.intermediate // case.tp_size, case.top_k, _leaf_elements(case)
+    E, width = max(1, _local_experts(case)), max(H, I, case.rank)
+    weights = (case.slots * case.rank * (H + I) + H * I * case.base_gradients) * (2 + case.gated)
+    affordable = GRADIENT_ELEMENTS[device_type]
+    witnessed = min(T * k * H, affordable) + 3 * min(min(E, T * k) * weights, max(3 * affordable, weights))
+    exact = T * k * H + 3 * leaves + 30 * min(T * k * width, BUDGET_ELEMENTS[device_type])
+    witnesses = WITNESSES * witnessed + 45 * min(WITNESSES * T * k * width, BUDGET_ELEMENTS[device_type])
+    decoded = WITNESSES * H * I * 3 * (case.weight_format != "plain")
+    return 8 * ((2 + len(case.calls)) * leaves + max(exact, witnesses + decoded))
 
 
 def _rows_a_token(case: Case) -> int:

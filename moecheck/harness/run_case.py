@@ -18,6 +18,7 @@ from moecheck.core.operation import Operation
 from moecheck.core.target import Target, with_tactic
 from moecheck.harness.advising import with_advice
 from moecheck.harness.autotuning import sweep
+from moecheck.harness.backward_check import BackwardCheck
 from moecheck.harness.batch_invariance import why_unchecked
 from moecheck.harness.calling import REFUSED, Clock, Ended, out_of_memory, reference_calls
 from moecheck.harness.digest import joined
@@ -40,7 +41,7 @@ _NEEDS_A_RESET = (
     "A kernel that reads what it writes needs reset_to_zero or restore_value."
 )
 
-Check = OperationCheck | SplitCheck
+Check = OperationCheck | SplitCheck | BackwardCheck
 CheckMaker = Callable[[Case, Operation], Check]
 
 
@@ -54,6 +55,8 @@ def prepare_check(
 ) -> Check:
     device = torch.device(device)
     problem = operation.problem(case, torch.device("cpu") if is_light(case) else device)
+    if case.backward:
+        return BackwardCheck(case, problem, device, clock, detail)
     if case.split is not None:
         return SplitCheck(case, problem, device, clock, processes, all_witnesses=detail == "figures")
     kind = LayerCheck if case.stage == "layer" else OperationCheck

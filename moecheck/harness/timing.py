@@ -14,7 +14,7 @@ from moecheck.system.stopwatch import FLUSH_BYTES, time_layer
 
 
 def timed(result: Result, target: Target, device: torch.device, clock: Clock) -> Result:
-    """A split has no one time. A call gets one only if its own output passes, and fails the case if that is wrong."""
+    """A split or a backward pass gets no time. A timed call whose own output is wrong fails the case."""
     case = result.case
     if not _gets_a_time(result):
         return result
@@ -53,4 +53,4 @@ def timing_bytes(result: Result, device: torch.device) -> int:
 
 
 def _gets_a_time(result: Result) -> bool:
-    return result.status == "pass" and not result.case.split and result.case.tokens > 0
+    return result.status == "pass" and not (result.case.split or result.case.backward) and result.case.tokens > 0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
+from moecheck.core.backward import BackwardProblem
 from moecheck.core.case import Case
 from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError
@@ -78,6 +79,14 @@ def later_call(case: Case, p: Problem, number: int) -> Problem:
     slots = _token_slots(fresh, p.x.device).roll(number + 1)
     ids = _irregular(fresh, topk_ids)
     return _laid_out(replace(p, x=x, topk_ids=ids, topk_weights=topk_weights, token_slot=slots, padding=None), case)
+
+
+def backward_problem(case: Case, p: Problem, call: int = 0) -> BackwardProblem:
+    """`p` with the gradient of its output. Values of one sign get such a gradient, so that errors add up."""
+    values = Stream(case.seed, f"grad_output.{call}", p.x.device).bell(*p.x.shape, std=1.0, dtype=p.x.dtype)
+    if case.values in ("constant", "positive"):
+        values = values.abs() if case.values == "positive" else torch.full_like(values, 0.75)
+    return BackwardProblem(p, values.T.contiguous().T if case.strided_gradient else values, case.base_gradients)
 
 
 def calibrated(name: str, values: str = "unit") -> tuple[InputQuantization, InputQuantization]:

@@ -6,13 +6,13 @@ loads neither the target nor torch.
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from moecheck.core.case import Case
+from moecheck.core.case import BACKWARD_FLAGS, Case
 from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
@@ -43,9 +43,8 @@ class Suite:
             return [test]
         kind, number = test
         if kind == "standard":
-            return moved_standard_cases(
-                standard_cases(supports.stage)[number :: len(STANDARD_CASES)], self.pins, supports
-            )
+            standard = standard_cases(supports.stage, self.pins.backward)
+            return moved_standard_cases(standard[number :: len(STANDARD_CASES)], self.pins, supports)
         if kind == "declared":
             return declared_cases(supports, self.pins)[number::_DECLARED_TESTS]
         space = unsteered_space(supports, self.pins, parse_bytes(UNSTEERED_MEMORY))
@@ -69,12 +68,15 @@ def suite(
     cases = list(cases)
     if not all(isinstance(case, Case) for case in cases):
         raise InputError("cases must hold only moecheck.Case")
+    pinned = Pins.of(**pins)
+    flags: dict[str, Any] = {name: True for name in BACKWARD_FLAGS if pinned.fields.get(name)}
+    cases = [replace(case, **flags) for case in cases]
     caller = Path(sys._getframe(1).f_globals.get("__file__", "test")).resolve().parent
     name = _near(target, caller) if isinstance(target, str) else _name_of(target)
     known = Ledger.named(
         None if ledger is None else SHIPPED if ledger == SHIPPED else _found(str(ledger), caller), name
     )
-    settings = Suite(name, Pins.of(**pins), seed, known, timeout)
+    settings = Suite(name, pinned, seed, known, timeout)
     tests: dict[str, Any] = {f"standard-{n:02}": ("standard", n) for n in range(len(STANDARD_CASES) * standard)}
     tests |= {f"declared-{n}": ("declared", n) for n in range(_DECLARED_TESTS * standard)}
     tests |= {f"fuzz-{n:03}": ("fuzz", n) for n in range(fuzz)} | {f"case-{case.id}": case for case in cases}

@@ -95,12 +95,13 @@ def declared_features(supports: Supports) -> list[Trait]:
 
 
 def declared_cases(supports: Supports, pins: Pins) -> tuple[Case, ...]:
+    supports = supports.in_backward() if pins.backward else supports
     space = Space(supports, pins, _ANY_MEMORY)
     try:
         plain = _with_each(space, space.smallest, [{"tokens": _tokens(pins)}, *_SIZES])
     except InputError:  # the pins and the target's limits leave no case
         return ()
-    features, companions = declared_features(supports), _companions(supports)
+    features, companions = declared_features(supports), _companions(supports, pins.backward)
     alone = [_changed(space, plain, each.changes) for each in features]
     cases = [plain, *filter(None, alone)]
     cases += _covering(space, plain, features, companions, cases)
@@ -147,13 +148,13 @@ def _of_stage(traits: list[Trait], stage: str) -> list[Trait]:
     return [each for each in traits if not each.changes.keys() & unused_fields(stage).keys()]
 
 
-def _companions(supports: Supports) -> list[Trait]:
+def _companions(supports: Supports, backward: bool) -> list[Trait]:
     kinds = ("dtype", "weight_format", "activation", "router", "ranks", "padded_tokens")
     found = [each for each in declared_features(supports) if len(each.changes) == 1 and each.changes.keys() & kinds]
     # Three experts, since a lone token's first may be missing and its second remote.
     found.append(Trait("one token", {"tokens": 1}, {"tokens": 1, "top_k": min(3, supports.max_experts or 3)}, True))
     found.append(Trait("a second tile", {"tokens": {"min": _PAST_A_TILE}}, {"tokens": _PAST_A_TILE}))
-    if supports.stage == "layer":
+    if supports.stage == "layer" and not backward:
         found.append(Trait("further calls", {"further_calls": True}, {"relations": True, "calls": (1, 11)}))
     else:
         found.append(Trait("further calls", {"further_calls": True}, {"calls": (1, 11)}))

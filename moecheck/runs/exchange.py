@@ -10,13 +10,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moecheck.core.backward import BackwardProblem
 from moecheck.core.case import Case
 from moecheck.core.dtypes import TORCH_DTYPES, dtype_name
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.harness.memory_estimate import peak_bytes
 from moecheck.inputs.building import build
+from moecheck.inputs.generate import backward_problem
 from moecheck.oracle import Verdict
+from moecheck.oracle.gradients import expect_gradients
 from moecheck.oracle.sampled import expect_any_size
 from moecheck.records.run_folder import read_case
 from moecheck.system.memory import MemoryBudget, TooLarge
@@ -31,6 +34,8 @@ def export(case: Case, path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} exists, and is not overwritten")
     p = build(case)
     tensors = {name: tensor.contiguous() for name, tensor in p.named_tensors().items()}
+    if case.backward:
+        tensors["grad_output"] = backward_problem(case, p).grad_output.contiguous()
     formula = {name: getattr(p.activation, name) for name in ("name", "alpha", "limit")} | p.activation.parameters
     formula |= {"weight_on_input": p.weight_on_input, "fp8_activations": p.fp8_activations}
     formula |= {"weight_format": case.weight_format}
@@ -63,7 +68,24 @@ def read_any_case(path: Path) -> Case:
 def judge_file(case: Case, path: Path, precision: Precision, device: torch.device) -> Verdict:
     _check(case, device)
     output = _in_dtype(_in_shape(_read_output(path, case), case, path), case, path)
-    return expect_any_size(build(case, device), precision).judge(output.to(device))
+    p = build(case, device)
+    forward = expect_any_size(p, precision).judge(output.to(device))
+    if not case.backward or forward.status == "fail":
+        return forward
+    b = backward_problem(case, p)
+    backward = expect_gradients(b, precision).judge(_read_gradients(path, b))
+    return max(forward, backward, key=lambda each: (each.status == "fail", not each, each.budget_used or 0))
+
+
+def _read_gradients(path: Path, b: BackwardProblem) -> dict[str, Tensor]:
+    wanted = {f"grad.{name}": name for name in b.leaves}
+    needs = f"this case has a backward pass, so {path} must be a .safetensors with output, {', '.join(wanted)}"
+    if path.suffix != ".safetensors":
+        raise InputError(needs)
+    with safe_open(path, "pt", str(b.grad_output.device)) as file:
+        if missing := sorted(wanted.keys() - file.keys()):
+            raise InputError(f"{needs}; it lacks {', '.join(missing)}")
+        return {name: file.get_tensor(key) for key, name in wanted.items()}
 
 
 def _check(case: Case, device: torch.device) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, Literal
 
-from moecheck.core.case import DEFAULTS, MAX_SLOTS, STAGES, Case, size_step, unused_fields
+from moecheck.core.case import BACKWARD_FLAGS, DEFAULTS, MAX_SLOTS, STAGES, Case, size_step, unused_fields
 from moecheck.core.case_parts import AdapterFile, Split
 from moecheck.core.chunks import CHUNK_TOKENS
 from moecheck.core.conditions import holds
@@ -66,7 +66,7 @@ def plan(
         raise InputError(f"the {stage} stage is judged on generated values: --model can only be a preset")
     tokens = pins.tokens or _MODEL_TOKENS[device_type]
     if not model:
-        standard = moved_standard_cases(standard_cases(stage), pins, supports)
+        standard = moved_standard_cases(standard_cases(stage, pins.backward), pins, supports)
         declared = declared_cases(supports, pins) if supports else ()
         return Plan(tuple(dict.fromkeys((*standard, *declared))), covers_all=True)
     if preset:
@@ -111,6 +111,10 @@ def _with_suitable_adapters(case: Case, supports: Supports, pins: Pins) -> Case:
     options: list[dict[str, Any]] = [{}, {"fp8_activations": takes_fp8}]
     if not case.adapters and pins.slots is None:
         options.append({"ranks": case.ranks[: supports.max_slots]})
+    if not case.adapters and pins.slots is None and supports.one_adapter:
+        options.append({"ranks": case.ranks[:1]})
+    if supports.one_adapter:
+        options.append({"assignment": "single"})
     if not case.adapters and case.stage == "layer":
         options.append({"shared_a": supports.shared_a})
     for count in range(1, len(options) + 1):
@@ -220,6 +224,8 @@ def _fitted(case: Case, pins: Pins) -> Case:
     values = {name: getattr(case, name) for name in ("hidden", "intermediate", "experts", "top_k", "weight_format")}
     if pins.fields.get("fp8_activations") and case.weight_format not in FP8_FORMATS:
         values["weight_format"] = "fp8-channel"
+    if pins.fields.get("base_gradients"):
+        values["weight_format"] = "plain"
     if pins.fields.keys() & _OF_GROUPS and not case.storage.has_groups:
         values["weight_format"] = "int4"
     values |= pins.fields
@@ -229,7 +235,13 @@ def _fitted(case: Case, pins: Pins) -> Case:
         values["top_k"] = min(values["top_k"], values["experts"])
     elif "experts" not in pins.fields:
         values["experts"] = max(values["top_k"], values["experts"])
-    if pins.ep or pins.tp or pins.slots is not None or pins.rank or set(pins.fields) - {"seed", "dtype"}:
+    if (
+        pins.ep
+        or pins.tp
+        or pins.slots is not None
+        or pins.rank
+        or set(pins.fields) - {"seed", "dtype", *BACKWARD_FLAGS}
+    ):
         values["split"] = None  # a standard split fits only the sizes that it was made for
     tp = pins.tp or (1 if "intermediate" in pins.fields or pins.ep else case.tp_size)
     sizes = {"hidden": 1, "intermediate": tp}
@@ -278,7 +290,7 @@ def _pinned(case: Case, pins: Pins, stage: str) -> Iterator[Case]:
 
 
 @functools.cache
-def small_check_cases(supports: Supports) -> tuple[Case, ...]:
+def small_check_cases(supports: Supports, backward: bool = False) -> tuple[Case, ...]:
     """The cases of `check` without the thin ones, for which a planted fault's model has no room."""
-    cases = plan(Pins(), "cpu", supports=supports).cases
+    cases = plan(Pins.of(backward=backward), "cpu", supports=supports).cases
     return tuple(case for case in cases if case.tokens <= min(CHUNK_TOKENS))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moecheck.core.case import Case
+from moecheck.core.pins import Pins
 from moecheck.core.supports import Supports
 from moecheck.core.target import Target
 from moecheck.fuzz.search.space import Space
@@ -22,7 +23,8 @@ from moecheck.records.ledger import SHIPPED, Ledger
 from moecheck.records.result import REASONS, Result
 from moecheck.system.memory import MemoryBudget, TooLarge
 
-STOCK = ("stock-linear", "stock-grouped-mm", "stock-compiled", "stock-split-k")
+_DIFFERENTIABLE = ("stock-linear", "stock-grouped-mm", "stock-compiled")
+STOCK = (*_DIFFERENTIABLE, "stock-split-k")
 VLLM = "vllm-triton"
 # Of 100 cases. The interpreter runs the Triton kernels on a CPU, so it gets no large ones.
 _SCALES = {
@@ -58,21 +60,22 @@ class Outcome:
     result: Result
 
 
-def jobs(seeds: range, device_type: str) -> list[Job]:
+def jobs(seeds: range, device_type: str, backward: bool = False) -> list[Job]:
     """vLLM's come first and are few, since each process that gets one takes half a minute to import it."""
-    stock = tuple(name for name in STOCK if device_type in getattr(_target(name), "devices", ()))
+    names = _DIFFERENTIABLE if backward else STOCK
+    stock = tuple(name for name in names if device_type in getattr(_target(name), "devices", ()))
     found = [Job(stock, seeds[n : n + 1]) for n in range(len(seeds))]
-    if device_type != "cuda" or not importlib.util.find_spec("vllm"):
+    if backward or device_type != "cuda" or not importlib.util.find_spec("vllm"):
         return found
     return [Job((VLLM,), seeds[first :: _VLLM_EVERY * _VLLM_JOBS]) for first in range(_VLLM_JOBS)] + found
 
 
-def on_real_kernels(job: Job, device: str, memory: int) -> list[Outcome]:
+def on_real_kernels(job: Job, device: str, memory: int, backward: bool = False) -> list[Outcome]:
     on, outcomes = torch.device(device), []
     known_bugs = Ledger.named(SHIPPED, VLLM).entries if VLLM in job.kernels else ()
     for seed in job.seeds:
         scale = _SCALES[on.type][zlib.crc32(str(seed).encode()) % 100]
-        case = _case(job.kernels[0], scale, seed)
+        case = _case(job.kernels[0], scale, seed, backward)
         if not any(entry.applies_to(case) for entry in known_bugs):
             for name, result in zip(job.kernels, _judged(case, job.kernels, on, memory), strict=True):
                 outcomes.append(Outcome(name, scale, replace(result, profile=None, accuracy=None)))
@@ -93,12 +96,12 @@ def _target(name: str) -> Target:
 
 
 @functools.cache
-def _space(supports: Supports) -> Space:
-    return Space(supports, memory=_CASE_BYTES)
+def _space(supports: Supports, backward: bool) -> Space:
+    return Space(supports, Pins.of(backward=backward), memory=_CASE_BYTES)
 
 
-def _case(name: str, scale: str, seed: int) -> Case:
-    return replace(case_of_scale(_space(_target(name).supports), scale, seed), past_limit=False)
+def _case(name: str, scale: str, seed: int, backward: bool) -> Case:
+    return replace(case_of_scale(_space(_target(name).supports, backward), scale, seed), past_limit=False)
 
 
 def _judged(case: Case, names: tuple[str, ...], device: torch.device, memory: int) -> list[Result]:

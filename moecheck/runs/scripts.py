@@ -71,6 +71,8 @@ def write_script(target: Target, failure: Result, folder: Path) -> None:
         raise Unsupported("the target offers no call that is free of moecheck")
     if case.stage != "layer" or case.split or case.calls or case.relations:
         raise Unsupported("the failure needs several ranks or calls, or is of one stage")
+    if failure.output:
+        raise Unsupported("the failure is in a gradient")
     if case.experts * case.hidden * case.intermediate > _MOST_WEIGHTS or case.tokens * case.top_k > _MOST_PAIRS:
         raise Unsupported("the case is too large for a plain formula")
     if case.shared_intermediate or case.padded_tokens or case.activation not in formulas.ALL_ACTIVATIONS:

@@ -1,7 +1,10 @@
 """The cases of `moecheck check`: small enough for the interpreter, and each there for a reason."""
 
-from moecheck.core.case import PROJECTIONS, Case, unused_fields
+from dataclasses import replace
+
+from moecheck.core.case import DEFAULTS, FORWARD_ONLY, PROJECTIONS, Case, unused_fields
 from moecheck.core.case_parts import Split
+from moecheck.core.conditions import fact
 from moecheck.core.router import DEFAULT_ROUTERS
 
 # Positional fields: tokens, hidden, intermediate, experts, top_k.
@@ -70,9 +73,26 @@ _LARGE_ROUTINGS = (
 # Batches that shrink and grow again leave an earlier call's rows in a workspace, where later ones are valid.
 _SHRINKING_CALLS = (Case(40, 64, 32, 8, 2, calls=(19, 5, 33)), Case(24, 32, 32, 3, 2, ranks=(4,), calls=(11, 5, 2)))
 
+_BACKWARD_CASES = (
+    # Square weights, in which a transposed one has the right shape: gate and up together, and then each.
+    Case(20, 64, 32, 4, 2, ranks=(32,)),
+    Case(20, 48, 48, 4, 2, "float16", ranks=(48, 8)),
+    # A weight's gradient sums over an expert's tokens: many tiles of them beside experts with none.
+    Case(271, 32, 32, 6, 2, "float16", ranks=(8,), assignment="single", routing="sparse"),
+    # The gradient that `output.sum()` or a transpose sends back is not contiguous.
+    Case(9, 64, 32, 4, 2, ranks=(4,), backward=True, strided_gradient=True),
+    # A second call of the same size before the first one's backward pass; tensor parallelism.
+    Case(9, 64, 32, 4, 2, ranks=(4,), calls=(9,)),
+    Case(9, 32, 64, 4, 2, bias=True, ranks=(4,), split=Split(tp=2)),
+)
 
-def standard_cases(stage: str) -> tuple[Case, ...]:
+
+def standard_cases(stage: str, backward: bool = False) -> tuple[Case, ...]:
     """Cases of the whole layer, from which `at_stage` makes those of a stage."""
+    if backward:
+        forward_only = {name: DEFAULTS[name] for name in FORWARD_ONLY}
+        kept = (case for case in STANDARD_CASES if case.values != "exact" and not fact(case, "sharded_adapters"))
+        return (*(replace(case, **forward_only) for case in kept), *_BACKWARD_CASES)
     if stage in ("block", "masked"):
         return STANDARD_CASES + _SHRINKING_CALLS
     return STANDARD_CASES + _LARGE_ROUTINGS * (stage in ("route", "align"))

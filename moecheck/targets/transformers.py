@@ -1,13 +1,15 @@
-"""The experts modules of transformers, eager and grouped, under PEFT's adapters."""
+"""The experts modules of transformers under PEFT's adapters, with any implementation behind its experts interface."""
 
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moecheck import optimized
 from moecheck.core.errors import import_extra
 from moecheck.core.layouts import joined, joined_projection
 from moecheck.core.precision import USUAL_PLACES, Precision
@@ -19,6 +21,8 @@ _transformers, _peft = import_extra("transformers", "models"), import_extra("pef
 _gpt_oss = import_extra("transformers.models.gpt_oss.modeling_gpt_oss", "models")
 _mixtral = import_extra("transformers.models.mixtral.modeling_mixtral", "models")
 
+Patch = Callable[[torch.nn.Module], object]  # changes a model after PEFT has wrapped it
+
 
 class Layer:
     """gpt-oss's experts for its activation, and Mixtral's for the others.
@@ -26,7 +30,8 @@ class Layer:
     PEFT takes one adapter at a time on fused experts, so each slot has a module of its own over the same weights.
     """
 
-    def __init__(self, implementation: str, p: Problem) -> None:
+    def __init__(self, implementation: str, p: Problem, patch: Patch | None = None) -> None:
+        self._patch = patch
         self._implementation, self._is_gpt_oss = implementation, p.activation.name == "swiglu_oai"
         self._weights = {}
         for name, q in (("gate_up_proj", joined_projection(p, self._is_gpt_oss)), ("down_proj", p.down)):
@@ -38,7 +43,6 @@ class Layer:
     def set_adapters(self, p: Problem) -> None:
         self._module = functools.cache(functools.partial(self._new_module, p))
 
-    @torch.no_grad()
     def __call__(self, p: Problem) -> Tensor:
         ids, weights = p.topk_ids.long(), p.topk_weights
         if p.expert_map is not None:  # as its expert-parallel router leaves them
@@ -51,6 +55,13 @@ class Layer:
             out[mine] = module.get_submodule("experts")(p.x[mine], ids[mine], weights[mine])
         return out
 
+    def bound(self, p: Problem) -> tuple[Tensor, Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        """For timing. With one adapter on every token, a model calls the module and nothing else."""
+        if p.expert_map is not None or not p.slots or p.token_slot.any() or not p.slot_enabled[0]:
+            return p.x, lambda: self(p), lambda output: output
+        experts, ids = self._module(0).get_submodule("experts"), p.topk_ids.long()
+        return p.x, lambda: experts(p.x, ids, p.topk_weights), lambda output: output
+
     def _new_module(self, p: Problem, slot: int) -> torch.nn.Module:
         sizes = {"hidden_size": p.hidden, "intermediate_size": p.intermediate, "num_local_experts": p.local_experts}
         if self._is_gpt_oss:
@@ -61,11 +72,16 @@ class Layer:
         with torch.device("meta"):
             experts = kind(config)
         experts.load_state_dict(self._weights, assign=True)
+        experts.requires_grad_(False)
+        for name in (name for name, weight in self._weights.items() if weight.requires_grad):
+            _set_tensor(experts, name, self._weights[name])
         experts.alpha, experts.limit = p.activation.alpha, p.activation.limit
         experts._is_expert_parallel = p.expert_map is not None
         holder = torch.nn.ModuleDict({"experts": experts})
         if slot >= 0:
             self._adapt(holder, p, slot)
+        if self._patch:
+            self._patch(holder)
         return holder
 
     def _adapt(self, holder: torch.nn.Module, p: Problem, slot: int) -> None:
@@ -89,8 +105,14 @@ class Layer:
 
 def _set_factors(wrapper: Any, a: Tensor, b: Tensor) -> None:
     """From [E, R, inputs] and [E, outputs, R]. PEFT's A is blocked by expert, and its B interleaved."""
-    wrapper.get_parameter("lora_A.default.weight").data = a.flatten(0, 1)
-    wrapper.get_parameter("lora_B.default.weight").data = b.permute(1, 2, 0).flatten(1)
+    _set_tensor(wrapper.lora_A["default"], "weight", a.flatten(0, 1))
+    _set_tensor(wrapper.lora_B["default"], "weight", b.permute(1, 2, 0).flatten(1).contiguous())
+
+
+def _set_tensor(module: torch.nn.Module, name: str, tensor: Tensor) -> None:
+    """In place of a parameter, which would keep its gradient from reaching the problem's tensors."""
+    delattr(module, name)
+    setattr(module, name, tensor)
 
 
 def _adds_transposed(wrapper: Any, a: Tensor) -> bool:
@@ -110,19 +132,45 @@ _SUPPORTS = Supports(
         "PEFT gives fused gate and up one A": {"slots": {"min": 1}, "shared_a": False},
         "only gpt-oss's experts have biases": {"bias": True, "activation": ("silu", "gelu")},
         "transformers gives every rank an expert": {"empty_rank": True},
+        "PEFT freezes the base weights": {"slots": {"min": 1}, "base_gradients": True},
     },
 )
 # PEFT adds B·A to the weight, so nothing is shrunk or expanded.
 _ROUNDS = set(USUAL_PLACES) - {"shrink", "expand", "routing_weight"} | {"merged_weight"}
+_MERGING = Precision(_ROUNDS, backward={"routing_weight"})
 _NOTES = (f"transformers {_transformers.__version__} with PEFT {_peft.__version__}",)
 
-EAGER = PreparedTarget(
-    functools.partial(Layer, "eager"), _SUPPORTS, Precision(_ROUNDS), notes=_NOTES, source=_transformers.__file__
+
+def experts_target(
+    implementation: str, patch: Patch | None = None, precision: Precision = _MERGING, **limits: Any
+) -> PreparedTarget:
+    """What transformers runs under that `experts_implementation`. `limits` are fields of `Supports`."""
+    excludes = {**_SUPPORTS.excludes, **limits.pop("excludes", {})}
+    return PreparedTarget(
+        functools.partial(Layer, implementation, patch=patch),
+        replace(_SUPPORTS, **limits, excludes=excludes),
+        precision,
+        notes=_NOTES,
+        source=_transformers.__file__,
+    )
+
+
+EAGER = experts_target("eager")
+# torch's grouped_mm wants rows of 16 bytes.
+GROUPED = experts_target(
+    "grouped_mm",
+    precision=Precision(_ROUNDS - {"partial_sum"}, backward={*_MERGING.backward, "partial_sum"}),
+    hidden_multiple=8,
+    intermediate_multiple=8,
 )
-GROUPED = PreparedTarget(
-    functools.partial(Layer, "grouped_mm"),
-    replace(_SUPPORTS, hidden_multiple=8, intermediate_multiple=8),  # torch's grouped_mm wants rows of 16 bytes
-    Precision(_ROUNDS - {"partial_sum"}),
-    notes=_NOTES,
-    source=_transformers.__file__,
+OPTIMIZED = replace(
+    experts_target(
+        "eager",
+        optimized.patch_experts,
+        optimized.PRECISION,
+        expert_map=False,
+        excludes={"the backward pass is for a frozen base": {"base_gradients": True}},
+    ),
+    deterministic=True,
+    source=None,
 )

@@ -75,6 +75,59 @@ def activate(gate: tl.tensor, up: tl.tensor, parameters: tl.tuple, NAME: tl.cons
     return hidden
 
 
+@triton.jit
+def _times_sigmoid(values: tl.tensor, argument: tl.tensor, argument_slope: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`values · sigmoid(argument)` and its slope. One minus the sigmoid would cancel, so it has its own."""
+    sigmoid = tl.sigmoid(argument)
+    return values * sigmoid, sigmoid + values * sigmoid * tl.sigmoid(-argument) * argument_slope
+
+
+@triton.jit
+def _soft_cap_slope(values: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """1 − tanh², in a form that does not cancel."""
+    twice = 2 * tl.div_rn(values, cap)
+    return 4 * tl.sigmoid(twice) * tl.sigmoid(-twice)
+
+
+@triton.jit
+def slopes(gate: tl.tensor, up: tl.tensor, parameters: tl.tuple, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of `activate`, along gate and along up. Every activation is a curve of gate times a factor of up."""
+    factor, factor_slope = up, 1.0
+    if NAME == "silu":
+        curve, slope = _times_sigmoid(gate, gate, 1.0)
+    elif NAME == "relu2":
+        curve, slope = tl.where(gate < 0, 0.0, gate * gate), tl.where(gate < 0, 0.0, 2 * gate)
+    elif NAME == "gelu":
+        below = 0.5 * (1 + tl.erf(gate * 0.7071067811865476))
+        curve, slope = gate * below, below + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+    elif NAME == "gelu_tanh":
+        cubic = 0.044715 * gate * gate
+        curve, slope = _times_sigmoid(
+            gate, 1.5957691216057308 * gate * (1 + cubic), 1.5957691216057308 * (1 + 3 * cubic)
+        )
+    elif NAME == "situ":
+        capped, sigmoid = _soft_cap(gate, parameters.gate_cap), tl.sigmoid(gate)
+        curve = capped * sigmoid
+        slope = _soft_cap_slope(gate, parameters.gate_cap) * sigmoid + curve * tl.sigmoid(-gate)
+        if parameters.up_cap is not None:
+            factor, factor_slope = _soft_cap(up, parameters.up_cap), _soft_cap_slope(up, parameters.up_cap)
+    else:
+        factor, factor_slope = _within(up, parameters.limit), tl.where(tl.abs(up) > parameters.limit, 0.0, 1.0)
+        if NAME == "swiglu_step":
+            curve, slope = _times_sigmoid(gate, gate, 1.0)
+            curve, slope = _at_most(curve, parameters.limit), tl.where(curve > parameters.limit, 0.0, slope)
+        else:
+            clamped = _at_most(gate, parameters.limit)
+            if NAME == "swiglu_clamped":
+                curve, slope = _times_sigmoid(clamped, clamped, 1.0)
+            else:
+                tl.static_assert(NAME == "swiglu_oai")
+                curve, slope = _times_sigmoid(clamped, parameters.alpha * clamped, parameters.alpha)
+                factor += 1 if parameters.beta is None else parameters.beta
+            slope = tl.where(gate > parameters.limit, 0.0, slope)
+    return slope * factor, curve * factor_slope
+
+
 @triton.jit(do_not_specialize=["count"])
 def activate_kernel(
     gate: tl.tensor,  # [count, I], with the strides given; an ungated expert's one projection

@@ -27,7 +27,7 @@ def _scale_and_bias(
 
 
 @triton.jit
-def _slots_present(slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def slots_present(slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A word with a bit for each slot that occurs, and how many do."""
     bit = tl.arange(0, 32)
     present = tl.max((bit[:, None] == slot[None, :]).to(tl.int32), 1)
@@ -35,7 +35,7 @@ def _slots_present(slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _lowest_bit(word: tl.tensor) -> tl.tensor:
+def lowest_bit(word: tl.tensor) -> tl.tensor:
     return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF) - 127
 
 
@@ -69,14 +69,14 @@ def finish(
         # The expand is a few more steps of the matmul, one for each adapter in the block, with the rows of
         # other adapters read as zeros. Adapters that no pair of the block uses are never loaded.
         slots = token_slots(token_slot, slot_enabled, pairs // k, pairs < P, L)
-        present, count = _slots_present(slots)
+        present, count = slots_present(slots)
         shrunk_rows = shrunk + pairs.to(tl.int64)[None, :] * (2 * R if GATED else R)
         for first_rank in range(0, R, RANKS):
             ranks = first_rank + tl.arange(0, RANKS)
             in_b = (outputs < N)[:, None] & (ranks < R)[None, :]
             waiting = present
             for _ in tl.range(count, num_stages=2):
-                slot = _lowest_bit(waiting)
+                slot = lowest_bit(waiting)
                 waiting &= waiting - 1
                 mine = (slots == slot)[None, :] & (ranks < R)[:, None]
                 b_at = ((slot * E + expert) * N + outputs)[:, None] * R + ranks[None, :]
@@ -86,9 +86,13 @@ def finish(
                     low_rank = tl.load(shrunk_rows + R + ranks[:, None], mine, 0.0)
                     up = tl.dot(tl.load(second.lora_b + b_at, in_b, 0.0), low_rank, up, input_precision="ieee")
 
+    out_at, inside = pairs.to(tl.int64)[None, :] * N + outputs[:, None], (pairs < P)[None, :] & (outputs < N)[:, None]
+    if first.projected is not None:
+        tl.store(first.projected + out_at, acc, inside)
+        if GATED:
+            tl.store(second.projected + out_at, up, inside)
     if GATED:
         acc = activate(acc, up, parameters, ACTIVATION)
     elif ACTIVATION is not None:
         acc = activate(acc, 1.0, parameters, ACTIVATION)
-    out_at = pairs.to(tl.int64)[None, :] * N + outputs[:, None]
-    tl.store(out + out_at, acc, (pairs < P)[None, :] & (outputs < N)[:, None])
+    tl.store(out + out_at, acc, inside)

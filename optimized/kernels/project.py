@@ -12,7 +12,7 @@ from moecheck.optimized.kernels.mxfp4 import decode_tile
 
 
 @triton.jit
-def _weight_tile(
+def weight_tile(
     matrix: tl.tuple,
     expert: tl.tensor,
     outputs: tl.tensor,
@@ -25,7 +25,10 @@ def _weight_tile(
 ) -> tl.tensor:
     if matrix.scales is None:
         depth = start + tl.arange(0, DEPTH)
-        at = (expert * N + outputs)[:, None] * K + depth[None, :]
+        if matrix.row_stride is None:
+            at = (expert * N + outputs)[:, None] * K + depth[None, :]
+        else:
+            at = (expert * matrix.expert_stride + outputs.to(tl.int64) * matrix.row_stride)[:, None] + depth[None, :]
         tile = tl.load(matrix.weight + at, (outputs < N)[:, None] & (depth < K)[None, :], 0.0)
         if tile.dtype == tl.float8e4nv and tl.bfloat16 == DTYPE:
             tile = tile.to(tl.float32)  # Triton 3.6 would convert them with an instruction that sm_89 lacks
@@ -116,10 +119,10 @@ def project_kernel(
         if FP8_ROWS:
             scales = tl.load(v_scales + (row * steps + start // DEPTH if GROUPED else row), pairs < P, 0.0)
         at = (expert * steps + start // DEPTH) * N + outputs
-        tile = _weight_tile(first, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
+        tile = weight_tile(first, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
         acc = _accumulate(acc, tile, rows, first.block_scales, at, outputs < N, scales, FP8_ROWS)
         if GATED:
-            tile = _weight_tile(second, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
+            tile = weight_tile(second, expert, outputs, start, N, K, DEPTH, DTYPE, PTX)
             up = _accumulate(up, tile, rows, second.block_scales, at, outputs < N, scales, FP8_ROWS)
     finish(
         acc,

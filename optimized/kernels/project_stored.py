@@ -11,7 +11,7 @@ from moecheck.optimized.kernels.epilogue import finish
 
 
 @triton.jit
-def _load_scales(matrix: tl.tuple, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def load_scales(matrix: tl.tuple, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
     scales = tl.load(places, inside, 0)
     if matrix.scale_values is not None:
         scales = tl.load(matrix.scale_values + scales.to(tl.int32))
@@ -43,9 +43,7 @@ def _step(
     if matrix.zeros is not None:
         tile -= tl.load(matrix.zeros + first_group + start // matrix.group, has_row, 0).to(tl.float32)[:, None]
     if matrix.exact_scales is not None:
-        tile *= _load_scales(
-            matrix, matrix.exact_scales + first_group[:, None] + depth[None, :] // matrix.group, inside
-        )
+        tile *= load_scales(matrix, matrix.exact_scales + first_group[:, None] + depth[None, :] // matrix.group, inside)
 
     total = tl.zeros((tile.shape[0], rows.shape[1]), tl.float32)
     if matrix.nibble_remainders is not None:
@@ -53,7 +51,7 @@ def _step(
             total = tl.dot(tl.load(matrix.nibble_remainders + 512 * part + entries).to(rows.dtype), rows, total)
     total = tl.dot(tile.to(rows.dtype), rows, total, input_precision="ieee")
     if matrix.scales is not None:
-        total *= _load_scales(matrix, matrix.scales + first_group + start // matrix.group, has_row)[:, None]
+        total *= load_scales(matrix, matrix.scales + first_group + start // matrix.group, has_row)[:, None]
     return total
 
 

@@ -1,0 +1,1 @@
+"""The layer with a backward pass, for training adapters on a frozen base."""

@@ -1,0 +1,132 @@
+"""Putting the trainable layer into a transformers model under PEFT. The modules and their parameters stay."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.dtypes import TORCH_DTYPES
+from moecheck.core.errors import InputError, Unsupported
+from moecheck.core.formulas import GATED_ACTIVATIONS, UNGATED_ACTIVATIONS
+from moecheck.core.layouts import joined, split_gate_up
+from moecheck.core.problem import Problem, Projection
+from moecheck.optimized.training.layer import TrainableLayer
+
+_PARAMETERS = {"alpha": ("alpha", "swiglu_alpha"), "limit": ("limit", "swiglu_limit")}  # as modules name them
+
+
+def patch_experts(model: torch.nn.Module) -> list[str]:
+    """Call it after PEFT has wrapped the model. It returns the names of the experts modules, which now run our layer.
+
+    If any of them cannot, it raises `Unsupported` and changes none.
+    """
+    outermost: dict[Any, tuple[str, Any]] = {}
+    for name, module in model.named_modules():
+        if hasattr(experts := _wrappers_and_base(module)[1], "is_transposed") and hasattr(experts, "down_proj"):
+            outermost.setdefault(experts, (name, module))
+    if not outermost:
+        raise InputError(f"{type(model).__name__} has no modules behind transformers' experts interface")
+    activations = {experts: _checked_activation(name, experts) for experts, (name, _) in outermost.items()}
+    for experts, (_, module) in outermost.items():
+        for name in _weight_names(experts) if experts.is_transposed else ():
+            weight = getattr(experts, name)
+            weight.data = weight.data.mT.contiguous().mT  # the same values, in the order that the kernels read
+        module.forward = functools.partial(_forward, module, activations[experts])
+    return [name for name, _ in outermost.values()]
+
+
+def _wrappers_and_base(module: Any) -> tuple[dict[str, Any], Any]:
+    """PEFT nests one wrapper for each parameter that has adapters."""
+    wrappers = {}
+    while hasattr(module, "parameter_name"):
+        wrappers[module.parameter_name], module = module, module.base_layer
+    return wrappers, module
+
+
+def _weight_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def _checked_activation(name: str, experts: Any) -> Activation:
+    weights = [getattr(experts, each) for each in _weight_names(experts)]
+    known = {*_weight_names(experts), *(f"{each}_bias" for each in _weight_names(experts))}
+    obstacles = {
+        "has quantized weights, or tensors beside weights and biases": experts.state_dict().keys() - known
+        or any(each.dtype not in TORCH_DTYPES.values() or type(each.data) is not Tensor for each in weights),
+        "has base weights that train; freeze them, as PEFT does": any(p.requires_grad for p in experts.parameters()),
+        "has a norm after each expert": getattr(experts, "has_post_expert_norm", False),
+        "is expert-parallel": getattr(experts, "_is_expert_parallel", False),
+    }
+    for obstacle in (obstacle for obstacle, is_there in obstacles.items() if is_there):
+        raise Unsupported(f"{name} {obstacle}")
+    # The activation is told by what the module computes, on both sides of any clamp.
+    values = torch.linspace(-6, 6, 97, dtype=torch.float64).sinh()
+    gate, up = torch.meshgrid(values, values, indexing="ij")
+    theirs = (
+        experts._apply_gate(joined(gate, up, 1, not experts.is_concatenated))
+        if experts.has_gate
+        else experts.act_fn(up)
+    )
+    for f in _candidates(experts):
+        if torch.allclose(f(gate if f.gated else None, up), theirs.double(), rtol=1e-6, atol=1e-7):
+            return f
+    raise Unsupported(f"{name} has an activation that the kernels lack")
+
+
+def _candidates(experts: Any) -> Iterator[Activation]:
+    given = {
+        name: getattr(experts, key, None) for name, keys in _PARAMETERS.items() for key in keys if hasattr(experts, key)
+    }
+    for f in map(Activation, GATED_ACTIVATIONS if experts.has_gate else UNGATED_ACTIVATIONS):
+        yield replace(f, **{name: value for name, value in given.items() if name in f.parameters and value})
+
+
+def _forward(module: Any, f: Activation, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    if len(routing := [*args, *kwargs.values()]) != 2:
+        raise Unsupported("the experts take only x, top-k ids and top-k weights; PEFT mixes no adapters on them")
+    topk_ids, topk_weights = (each.flatten(0, -2) for each in sorted(routing, key=torch.is_floating_point))
+    wrappers, experts = _wrappers_and_base(module)
+    first, down = (_projection(experts, name, wrappers.get(name)) for name in _weight_names(experts))
+    gate, up = _halves(first, not experts.is_concatenated) if experts.has_gate else (None, first)
+    x = hidden_states.flatten(0, -2).to(down.weight.dtype)
+    slots, enabled = x.new_zeros(len(x), dtype=torch.int32), x.new_ones(1, dtype=torch.bool)
+    p = Problem(x, topk_ids, topk_weights, gate, up, down, f, slots, enabled)
+    return TrainableLayer(p)(p).view_as(hidden_states).to(hidden_states.dtype)
+
+
+def _projection(experts: Any, name: str, wrapper: Any) -> Projection:
+    """With the active adapters side by side in one slot."""
+    weight = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
+    base = Projection(weight, bias=getattr(experts, f"{name}_bias") if experts.has_bias else None)
+    if wrapper is None:
+        return base
+    if wrapper.disable_adapters and wrapper.merged:
+        wrapper.unmerge()
+    active = [] if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters
+    factors = [_factors(wrapper, each, experts.is_transposed, weight) for each in active if each in wrapper.lora_A]
+    if not factors:
+        return base
+    a, b = factors[0] if len(factors) == 1 else (torch.cat([each[n] for each in factors], 1 + n) for n in (0, 1))
+    return replace(base, lora_a=a[None], lora_b=b[None])
+
+
+def _factors(wrapper: Any, adapter: str, is_transposed: bool, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A [E, R, inputs] and the scaled B [E, outputs, R]. PEFT's A is blocked by expert, and its B interleaved."""
+    E = len(weight)
+    a = wrapper.lora_A[adapter].weight.unflatten(0, (E, -1))
+    b = (wrapper.lora_B[adapter].weight * wrapper.scaling[adapter]).unflatten(1, (-1, E)).permute(2, 0, 1)
+    # PEFT adds B·A to the stored weight, or else its transpose.
+    adds_product = getattr(wrapper, "_did_swap_in_out_features", False) or E == 1
+    a, b = (a, b) if adds_product != is_transposed else (b.mT, a.mT)
+    return a.to(weight.dtype), b.to(weight.dtype)
+
+
+def _halves(both: Projection, interleaved: bool) -> tuple[Projection, Projection]:
+    rows = {name: (getattr(both, name), dim) for name, dim in (("weight", 1), ("bias", 1), ("lora_b", 2))}
+    halves = {name: split_gate_up(each, interleaved, dim) for name, (each, dim) in rows.items() if each is not None}
+    gate, up = (replace(both, **{name: each[half] for name, each in halves.items()}) for half in (0, 1))  # type: ignore[arg-type]
+    return gate, up

@@ -1,0 +1,116 @@
+"""The launchers of the backward pass. They expect contiguous tensors, and their device to be current."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from moecheck.core.activation import Activation
+from moecheck.core.alignment import Alignment, AlignProblem
+from moecheck.optimized import cards
+from moecheck.optimized.kernels.activate import Parameters
+from moecheck.optimized.kernels.activate_back import activate_back_kernel, add_dots_kernel
+from moecheck.optimized.kernels.factor_gradient import factor_gradient_kernel
+from moecheck.optimized.kernels.project_back import project_back_kernel
+from moecheck.optimized.packing import Matrix
+from moecheck.optimized.stages import emits_ptx
+from moecheck.optimized.stored import StoredMatrix
+from moecheck.optimized.tiling import Tile, factor_tile
+
+
+class Groups(NamedTuple):
+    """The pairs of each slot and local expert, ascending. An alignment leaves that order to chance."""
+
+    order: Tensor  # [T·k]
+    starts: Tensor  # [L·E_local + 1]
+
+    @classmethod
+    def of(cls, pairs: AlignProblem, experts: Tensor, local_experts: int) -> "Groups":
+        assert pairs.token_slot is not None
+        assert pairs.slot_enabled is not None
+        count, slots = len(pairs.slot_enabled) * local_experts, pairs.token_slot[:, None]
+        is_adapted = (experts >= 0) & (slots >= 0) & pairs.slot_enabled[slots]
+        keys, order = torch.where(is_adapted, slots * local_experts + experts, count).int().flatten().sort(stable=True)
+        every_group = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
+        return cls(order.int(), torch.searchsorted(keys, every_group, out_int32=True))
+
+
+def project_back(
+    gradients: Sequence[Tensor],
+    matrices: Sequence[Matrix | StoredMatrix],
+    adapters: tuple[Tensor, Tensor] | None,
+    inputs: int,
+    pairs: AlignProblem,
+    by_expert: Alignment,
+    tile: Tile,
+) -> Tensor:
+    """The gradient of the input of gate and up, or of one projection: [T·k, inputs]. `adapters` are d·B and A."""
+    (rows, N), is_gated = gradients[0].shape, len(matrices) == 2
+    out, (d_shrunk, lora_a) = gradients[0].new_empty(pairs.pairs, inputs), adapters or (None, None)
+    L, E, R, _ = (0, 0, 0, 0) if lora_a is None else lora_a.shape
+    project_back_kernel[(len(by_expert.block_experts) * triton.cdiv(inputs, tile.outputs),)](
+        *(gradients[0], gradients[1] if is_gated else None, matrices[0], matrices[1] if is_gated else None),
+        *(d_shrunk, lora_a, out, by_expert.sorted_ids, by_expert.block_experts, pairs.token_slot, pairs.slot_enabled),
+        *(pairs.pairs, pairs.topk_ids.shape[1], E, L, pairs.pairs // rows, N, inputs, R),
+        PAIRS=tile.pairs,
+        COLUMNS=tile.outputs,
+        DEPTH=tile.depth,
+        RANKS=min(tile.depth, triton.next_power_of_2(max(16, R))),
+        STORED=isinstance(matrices[0], StoredMatrix),
+        PTX=emits_ptx(out.device),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def activate_back(
+    f: Activation, d_hidden: Tensor, projected: Sequence[Tensor], weights: Tensor | None, experts: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """The gradients of `projected` and of the routing weights. `d_hidden` becomes the weighted activation."""
+    gradients = [torch.empty_like(each) for each in projected]
+    d_weights = d_hidden.new_zeros(experts.shape, dtype=torch.float32)
+    (gate, up), (d_gate, d_up) = ((*each, None)[:2] for each in (projected, gradients))
+    rows, columns = _row_tile(d_hidden)
+    activate_back_kernel[(triton.cdiv(len(d_hidden), rows),)](
+        *(d_hidden, gate, up, weights, experts, d_gate, d_up, d_weights, *d_hidden.shape, Parameters.of(f)),
+        NAME=f.curve,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+    return gradients, d_weights
+
+
+def add_dots(out: Tensor, by_token: Tensor, table: Tensor, experts: Tensor, by_expert: bool) -> None:
+    """Add to `out` [T, k] the dot product of each token's row with its pair's, or its expert's."""
+    rows, columns = _row_tile(by_token)
+    add_dots_kernel[(triton.cdiv(out.numel(), rows),)](
+        *(by_token, table, experts, out, out.numel(), out.shape[1], by_token.shape[1]),
+        BY_EXPERT=by_expert,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+
+
+def factor_gradient(
+    wide: Tensor, low: Tensor, weights: Tensor | None, groups: Groups, like: Tensor, is_a: bool
+) -> Tensor:
+    """`wide` has a row for each token, or for each pair. `low` [T·k, R] may be some columns of a wider tensor."""
+    out, N, R = torch.empty_like(like), wide.shape[1], low.shape[1]
+    tile = factor_tile(wide.device, wide.dtype, N, R)
+    programs = (len(groups.starts) - 1) * triton.cdiv(N, tile.outputs) * triton.cdiv(R, tile.depth)
+    factor_gradient_kernel[(programs,)](
+        *(wide, low, weights, *groups, out, len(low) // len(wide), N, R, low.stride(0), *((1, N) if is_a else (R, 1))),
+        PAIRS=tile.pairs,
+        COLUMNS=tile.outputs,
+        RANKS=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def _row_tile(rows: Tensor) -> tuple[int, int]:
+    return (4, 256) if cards.of(rows.device) else (64, min(256, triton.next_power_of_2(rows.shape[1])))
