@@ -29,6 +29,13 @@ _MEAN_OVER_AN_OCTAVE = 0.54
 _REACH = 5  # in σ of the copies: a sum of a few uniform errors goes no further
 
 
+def witness_dtype(contract: Contract, device: torch.device) -> torch.dtype:
+    """float32 is twice as fast on a CPU, and 2¹³ times finer than a 16-bit output. A GPU might make it TF32."""
+    reduced = torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
+    is_coarse = contract.dtype != torch.float32 and device.type == "cpu" and not reduced
+    return torch.float32 if is_coarse else torch.float64
+
+
 class Grid(NamedTuple):
     phase: Tensor  # [copies, 1] in [0, 1)
     normal: Tensor  # c. Within 1/16 of one, a value keeps its step size
@@ -41,11 +48,8 @@ class Witnesses(Arithmetic):
     contract: Contract
 
     def __init__(self, contract: Contract, device: torch.device, copies: int) -> None:
-        # float32 is twice as fast on a CPU, and 2¹³ times finer than a 16-bit output. A GPU might make it TF32.
-        reduced = torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
-        coarse = contract.dtype != torch.float32 and device.type == "cpu" and not reduced
         self.contract, self.device, self.copies = contract, device, copies
-        self.dtype, self._are_few = torch.float32 if coarse else torch.float64, copies < WITNESSES
+        self.dtype, self._are_few = witness_dtype(contract, device), copies < WITNESSES
         self._skips_float32 = self._are_few and contract.dtype != torch.float32
 
     def round(self, site: Site, value: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -24,6 +25,7 @@ from moecheck.records.result import Result
 from moecheck.runs import real_kernels
 from moecheck.runs.planning import small_check_cases
 from moecheck.system.device import describe_device
+from moecheck.system.host import allocator_settings
 from moecheck.system.memory import MemoryBudget
 
 
@@ -47,7 +49,7 @@ def measure(
     if others := [fault.name for fault in faults if fault.name not in names]:
         say(f"not run, since they need another device, a huge case or adapter files: {', '.join(others)}", "yellow")
     sound, on = True, str(device)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (on,)) as pool:
+    with _pool(workers, on) as pool:
         if standard:
             results = _gather(pool, partial(_on_check_cases, device=on), names)
             sound &= _standard_table(
@@ -77,7 +79,7 @@ def measure_backward(
     """As `measure`, for gradients."""
     say(f"device  {describe_device(device)}")
     names, sound, on = tuple(fault.name for fault in faults), True, str(device)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (on,)) as pool:
+    with _pool(workers, on) as pool:
         if standard:
             cases = small_check_cases(Trainer.supports, backward=True)
             results = _gather(pool, partial(of_gradients.on_cases, cases=cases, device=on), names)
@@ -92,6 +94,11 @@ def measure_backward(
         if real_seeds:
             sound &= _on_real_kernels(pool, real_seeds, device, backward=True)
     return sound
+
+
+def _pool(workers: int, device: str) -> Executor:
+    os.environ.update(allocator_settings(frugal=False))
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (device,))
 
 
 def _on_real_kernels(pool: Executor, seeds: range, device: torch.device, backward: bool = False) -> bool:

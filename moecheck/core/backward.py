@@ -60,7 +60,8 @@ class BackwardProblem:
         for leaf in self.leaves.values():
             leaf.grad = None
         if isinstance(output, Tensor) and output.requires_grad and output.shape == self.grad_output.shape:
-            # `Tensor.backward` would leave the torch function mode that poisons new memory. What a target packed as
-            # it was prepared is a part of every later call's graph, which must therefore be retained.
-            torch.autograd.backward(output, self.grad_output.to(output.dtype), retain_graph=True)
+            # Given a tensor and not an edge, torch would leave the function mode that poisons new memory. What a target
+            # packed as it was prepared is a part of every later call's graph, which must therefore be retained.
+            root = torch.autograd.graph.get_gradient_edge(output)
+            torch.autograd.backward([root], [self.grad_output.to(output.dtype)], retain_graph=True)
         return {name: leaf.grad for name, leaf in self.leaves.items()}

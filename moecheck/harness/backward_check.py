@@ -1,6 +1,6 @@
 """A forward and a backward pass in guarded memory, and the verdicts on the output and on the gradients."""
 
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -44,43 +44,43 @@ class BackwardCheck:
     device: torch.device
     clock: Clock
     detail: Detail
-    _expected: dict[tuple[int, Precision], tuple[Any, Any]] = field(default_factory=dict, init=False)
+    _expected: dict[tuple[BackwardProblem, Precision], tuple[Any, Any]] = field(default_factory=dict, init=False)
 
     def nudged(self) -> "BackwardCheck":
         return replace(self, problem=nudged(self.problem), detail="cause")
 
     def run(self, target: Target) -> Verdict:
         verdicts = []
-        for where, calls in self._ranks():
+        for where, calls in self._ranks:
             verdicts.append(self._on_one_rank(target, calls))
             if verdicts[-1].status == "fail":
                 return replace(verdicts[-1], reason=where + verdicts[-1].reason)
-            if where:
-                self._expected.clear()
         return replace(_nearest(verdicts), digest=joined(each.digest for each in verdicts))
 
-    def _ranks(self) -> Iterator[tuple[str, list[BackwardProblem]]]:
+    @functools.cached_property
+    def _ranks(self) -> list[tuple[str, list[BackwardProblem]]]:
         case, p = self.case, self.problem
         if case.split is None:
             layers = [p, *(later_call(case, p, number) for number in range(len(case.calls)))]
-            yield "", [backward_problem(case, layer, number) for number, layer in enumerate(layers)]
-            return
-        for rank in range(case.split.world):
-            part = backward_problem(case, owed_by(p, case.split, rank))
-            yield f"{describe_rank(p.experts, case.split, rank)}: ", [part]
+            return [("", [backward_problem(case, layer, number) for number, layer in enumerate(layers)])]
+        split = case.split
+        return [
+            (f"{describe_rank(p.experts, split, rank)}: ", [backward_problem(case, owed_by(p, split, rank))])
+            for rank in range(split.world)
+        ]
 
     def _on_one_rank(self, target: Target, calls: list[BackwardProblem]) -> Verdict:
         layer, guards = self._prepared(target, calls)
         outcomes = self._passes(layer, guards)
         verdicts = []
         for number, (b, outcome) in enumerate(zip(calls, outcomes, strict=True)):
-            verdicts.append(self._judged(target, number, b, outcome))
+            verdicts.append(self._judged(target, b, outcome))
             if verdicts[-1].status == "fail":
                 failure = self._among_calls(verdicts[-1], target, number, b) if calls[1:] else verdicts[-1]
                 return replace(failure, digest=outcome.digest)
         if self.device.type == "cuda" or target.deterministic:
             if (again := self._passes(layer, guards[:1])[0]).digest != outcomes[0].digest:
-                if (other := self._judged(target, 0, calls[0], again)).status == "fail":
+                if (other := self._judged(target, calls[0], again)).status == "fail":
                     return replace(other, reason=f"The first call was right, but not a repeat of it. {other.reason}")
                 if target.deterministic:
                     raise Ended("fail", "The target promises equal bits, but a repeat changed some.", "not repeatable")
@@ -110,8 +110,8 @@ class BackwardCheck:
             require_intact(guarded)
         return outcomes[::-1]
 
-    def _judged(self, target: Target, number: int, b: BackwardProblem, outcome: _Outcome) -> Verdict:
-        key, diagnose = (number, target.precision), self.detail != "status"
+    def _judged(self, target: Target, b: BackwardProblem, outcome: _Outcome) -> Verdict:
+        key, diagnose = (b, target.precision), self.detail != "status"
         if key not in self._expected:
             self._expected[key] = expect_any_size(b.layer, target.precision), expect_gradients(b, target.precision)
         of_output, of_gradients = self._expected[key]
@@ -127,7 +127,7 @@ class BackwardCheck:
         reason = f"In call {number + 1} of {len(self.case.calls) + 1}: {failure.reason}"
         failure = replace(failure, reason=reason, looser_contract="")
         try:
-            alone = self._judged(target, number, b, self._passes(*self._prepared(target, [b]))[0])
+            alone = self._judged(target, b, self._passes(*self._prepared(target, [b]))[0])
         except Ended:  # the failure stands, whatever becomes of its diagnosis
             return failure
         if alone.status == "fail":

@@ -65,7 +65,7 @@ def peak_bytes(case: Case, device_type: str, target_need: Callable[[Case], int] 
         packed = min(need, case.weight_bytes * packs + _adapter_bytes(case, 16))
         judging = copies + packed + max(need - packed, _oracle_bytes(case, T, device_type))
     if case.backward:
-        judging += _gradient_bytes(_one_rank(case), T, device_type)
+        judging += _gradient_bytes(_one_rank(case), T, device_type, case.split.world if case.split else 1)
     if case.stage != "layer":  # its output has a row for each pair, whose truth, σ and z are all held in float64
         judging += 64 * T * max(case.top_k * max(case.hidden, 2 * case.intermediate), case.experts)
     if case.stage == "block":  # the router's bounds, and the terms that the fit of its weights holds at once
@@ -81,7 +81,7 @@ def _leaf_elements(case: Case) -> int:
     return of_weights // case.item_bytes + max((case.tokens, *case.calls)) * case.hidden
 
 
-def _gradient_bytes(case: Case, T: int, device_type: str) -> int:
+def _gradient_bytes(case: Case, T: int, device_type: str, ranks: int) -> int:
     """The gradients and their truths in float64, and the larger of the exact pass and the witnesses'."""
     H, I, k, leaves = case.hidden, case.intermediate // case.tp_size, case.top_k, _leaf_elements(case)
     E, width = max(1, _local_experts(case)), max(H, I, case.rank)
@@ -91,7 +91,8 @@ def _gradient_bytes(case: Case, T: int, device_type: str) -> int:
     exact = T * k * H + 3 * leaves + 30 * min(T * k * width, BUDGET_ELEMENTS[device_type])
     witnesses = WITNESSES * witnessed + 45 * min(WITNESSES * T * k * width, BUDGET_ELEMENTS[device_type])
     decoded = WITNESSES * H * I * 3 * (case.weight_format != "plain")
-    return 8 * ((2 + len(case.calls)) * leaves + max(exact, witnesses + decoded))
+    item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
+    return 8 * (2 + (ranks + len(case.calls))) * leaves + max(8 * exact, item * (witnesses + decoded))
 
 
 def _rows_a_token(case: Case) -> int:

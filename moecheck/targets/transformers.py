@@ -71,7 +71,8 @@ class Layer:
         config._experts_implementation = self._implementation
         with torch.device("meta"):
             experts = kind(config)
-        experts.load_state_dict(self._weights, assign=True)
+        # PEFT rewrites a parameter at each call, which must not count as a change of what another slot has saved.
+        experts.load_state_dict({name: weight.data for name, weight in self._weights.items()}, assign=True)
         experts.requires_grad_(False)
         for name in (name for name, weight in self._weights.items() if weight.requires_grad):
             _set_tensor(experts, name, self._weights[name])

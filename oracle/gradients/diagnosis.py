@@ -73,18 +73,28 @@ def explain(
         return limits.used(limits.truth + rest)
 
     # A mistake of the formula has no free factor, and so comes first.
-    for explanations in (_of_the_formula(b, chosen, name), _of_the_rows(b, name, limits, is_wrong, values, truth)):
+    of_formula = _of_the_formula(b, chosen, name, limits, int(is_wrong.byte().argmax()), values)
+    for explanations in (of_formula, _of_the_rows(b, name, limits, is_wrong, values, truth)):
         fitting = [(left, each) for each in explanations if (left := left_by(each)) <= 1]
         if fitting and limits.used(values) > 2 * (best := min(fitting, key=lambda pair: pair[0]))[0]:
             return best[1][:2]
     return "", "None of the explanations tried fits the error."
 
 
-def _of_the_formula(b: BackwardProblem, chosen: Selection, name: str) -> Iterator[Explanation]:
-    tokens, experts = chosen
-    needed = Selection(tokens, experts[:0]) if name in OF_TOKENS else Selection(tokens[:0], experts)
+def _of_the_formula(
+    b: BackwardProblem, chosen: Selection, name: str, limits: Limits, row: int, values: Tensor
+) -> Iterator[Explanation]:
+    """Each is first tried on that one wrong row, which costs far less and rules out most."""
+    number, nothing = limits.numbers[row, None], limits.numbers[:0]
+    if name in OF_TOKENS:
+        first, needed = Selection(number, nothing), Selection(chosen.tokens, nothing)
+    else:
+        first, needed = Selection(nothing, number % b.layer.local_experts), Selection(nothing, chosen.experts)
     for cause, sentence, mistake in _mistakes(b.layer):
-        yield cause, sentence, gradients(b, needed, mistake)[name].values[0]
+        found = gradients(b, first, mistake)[name]
+        z = (values[row] - found.values[0, found.numbers == number]) / limits.sigma[row]
+        if z.square().sum() <= limits.squares[row]:
+            yield cause, sentence, gradients(b, needed, mistake)[name].values[0]
 
 
 def _mistakes(p: Problem) -> Iterator[tuple[str, str, _Mistake]]:

@@ -1,4 +1,4 @@
-"""The layer's backward pass, written once against an arithmetic. Values are [copies, pairs, width], in float64.
+"""The layer's backward pass, written once against an arithmetic. Values are [copies, pairs, width].
 
 A gradient is held as rows. Those of x and the routing weights have a row for each token. Those of a factor have one for
 each slot and expert, and those of a base weight or bias one for each expert.
@@ -38,14 +38,14 @@ class Rows(NamedTuple):
 class Exact:
     """A subclass departs from it, differently in each copy. Roundings on one `grid` are the same rounding."""
 
-    copies = 1
+    copies, dtype = 1, torch.float64
 
     def round(self, place: str, grid: str, value: Tensor) -> Tensor:
         return value
 
     def matrix(self, p: Problem, name: str, expert: int, slot: int) -> Tensor:
         """A base weight as the kernel uses it: [out, in], or one for each copy."""
-        return p.projections[name].dense(expert).double()
+        return p.projections[name].dense(expert).to(self.dtype)
 
     def multiply(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
         """`v·Mᵀ` for each group's `(v, M)`, joined along the pairs."""
@@ -117,14 +117,14 @@ class _Pairs:
 
     def factor(self, stacked: Tensor, v: Tensor) -> Tensor:
         """Zeros for the pairs with no adapter."""
-        parts = [(part, stacked[slot, e].double() * (slot >= 0)) for e, slot, part in self.by_group(v)]
+        parts = [(part, stacked[slot, e].to(v.dtype) * (slot >= 0)) for e, slot, part in self.by_group(v)]
         return self.how.multiply(parts)
 
     def bias(self, name: str) -> Tensor | float:
         if (bias := self.p.projections[name].bias) is None:
             return 0
         experts = torch.tensor([e for e, _ in self.groups], device=bias.device)
-        return bias[experts.repeat_interleave(experts.new_tensor(self.sizes))].double()
+        return bias[experts.repeat_interleave(experts.new_tensor(self.sizes))].to(self.how.dtype)
 
 
 class _Outer(NamedTuple):
@@ -163,9 +163,11 @@ def _backward(
 def _of_pairs(pairs: _Pairs, grad_output: Tensor) -> tuple[Tensor, Tensor, dict[str, _Outer]]:
     """Each pair's share of the gradient of x, the gradient of its routing weight, and the parts of all others."""
     p, how, outers = pairs.p, pairs.how, dict[str, _Outer]()
-    x, incoming = p.x[pairs.token][None].double(), grad_output[pairs.token][None].double()
+    x, incoming = p.x[pairs.token][None].to(how.dtype), grad_output[pairs.token][None].to(how.dtype)
     incoming = how.incoming(incoming, pairs.token, pairs.choice)
-    weight = how.round("routing_weight", "weight", p.topk_weights[pairs.token, pairs.choice].double()[None, :, None])
+    weight = how.round(
+        "routing_weight", "weight", p.topk_weights[pairs.token, pairs.choice][None, :, None].to(how.dtype)
+    )
     v = how.round("weighted", "input", x * weight) if p.weight_on_input else x
     early, late = how.weighting(torch.ones_like(weight) if p.weight_on_input else weight)
 
@@ -207,7 +209,7 @@ def gradients(b: BackwardProblem, chosen: Selection, how: Exact) -> dict[str, Ro
     p, C = b.layer, how.copies
     place = torch.full((p.tokens,), -1, device=p.x.device)
     place[chosen.tokens] = torch.arange(len(chosen.tokens), device=p.x.device)
-    d_x = p.x.new_zeros(C, len(chosen.tokens), p.top_k, p.hidden, dtype=torch.float64)
+    d_x = p.x.new_zeros(C, len(chosen.tokens), p.top_k, p.hidden, dtype=how.dtype)
     d_weights, sums = d_x.new_zeros(C, len(chosen.tokens), p.top_k), _Sums(b, how, set(chosen.experts.tolist()))
     for pairs in _chunks(p, chosen, how):
         shares, of_weights, outers = _of_pairs(pairs, b.grad_output)
@@ -290,5 +292,5 @@ class _Sums:
         assert q.lora_a is not None
         assert q.lora_b is not None
         if part == "lora_b":
-            return total + how.through_merged(whole, q.lora_a[at].double())
-        return (total.mT + how.through_merged(whole.T, q.lora_b[at].double().T)).mT
+            return total + how.through_merged(whole, q.lora_a[at].to(how.dtype))
+        return (total.mT + how.through_merged(whole.T, q.lora_b[at].to(how.dtype).T)).mT

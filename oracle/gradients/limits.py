@@ -36,16 +36,24 @@ class Limits:
     @classmethod
     def of(cls, numbers: Tensor, truth: Tensor, witnessed: Tensor, least_sigma: Tensor, all_rows: int) -> "Limits":
         """`witnessed` [copies, n, width] is overwritten. `all_rows` counts those that were not chosen too."""
-        errors = witnessed.sub_(truth).mul_(_WORST_MANTISSA).transpose(0, 1)
-        sigma = torch.maximum(errors.square().mean(1).sqrt_(), least_sigma).clamp_(min=_UNDERFLOW)
-        z, along, tests = errors.div_(sigma[:, None]).nan_to_num_(0, 0, 0), truth / sigma, _GRADIENTS * (all_rows + 1)
-        scatter = _with_total((z @ along[:, :, None])[:, :, 0]).square().mean(1).sqrt()
+        least_sigma, kind = least_sigma.clamp(min=_UNDERFLOW), witnessed.dtype
+        errors = witnessed.sub_(truth.to(kind))
+        # In units of the largest, since the squares of small errors would underflow float32.
+        unit = torch.maximum(errors.amax(0), -errors.amin(0)).clamp_(min=_UNDERFLOW)
+        squares = torch.zeros_like(unit)
+        for copy in errors.div_(unit):
+            squares.addcmul_(copy, copy)
+        unit = unit.double() * _WORST_MANTISSA
+        sigma = torch.maximum(unit * (squares / len(errors)).sqrt(), least_sigma)
+        z = errors.mul_((unit / sigma).to(kind)).nan_to_num_(0, 0, 0).transpose(0, 1)
+        along, tests = truth / sigma, _GRADIENTS * (all_rows + 1)
+        scatter = _with_total((z @ along.to(kind)[:, :, None])[:, :, 0].double()).square().mean(1).sqrt()
         return cls(
             numbers=numbers,
             truth=truth,
             sigma=sigma,
             element=statistics.student_limit(tests * truth.shape[1]),
-            squares=statistics.group_limits(_with_total(z @ z.mT), tests),
+            squares=statistics.group_limits(_with_total((z @ z.mT).double()), tests),
             fits=statistics.fit_limits(scatter, _with_total(along.square().sum(1)).sqrt(), tests),
         )
 

@@ -5,6 +5,8 @@ a kernel, so errors that do not average out are seen.
 """
 
 import functools
+import math
+import random
 import zlib
 from typing import Any
 
@@ -17,10 +19,12 @@ from moecheck.core.chunks import WITNESSES
 from moecheck.core.problem import Problem
 from moecheck.oracle.gradients.formula import Exact, PullBack, differentiated
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract
+from moecheck.oracle.witnesses import witness_dtype
 
 # An activation's input may be this many σ off, and lie across an edge that no witness crossed. There the slope jumps.
 # With a quarter of the jump as noise, such a crossing is a z of 4, which every limit allows.
 _REACH, _JUMP_SHARE = 6, 1 / 4
+_STOCK = 2**21
 _NEAR_OVERFLOW = 0.9  # of the largest float16
 
 
@@ -29,16 +33,20 @@ class Witnesses(Exact):
 
     def __init__(self, contract: Contract, device: torch.device) -> None:
         self.contract, self._device = contract, device
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._generator, self._places = torch.Generator(device).manual_seed(0), random.Random(0)
+        self.dtype = witness_dtype(contract, device)
 
     def round(self, place: str, grid: str, value: Tensor) -> Tensor:
         """To the format of that place, on a grid that is stretched by up to two. No copy then has luck with a value."""
-        to, shift = self.contract.format_at(place), _shifts(grid, self._device).view(-1, *[1] * (value.ndim - 1))
-        rounded = (value * shift).to(to).double() / shift
+        to, shift = self.contract.format_at(place), _shifts(grid, self._device, self.dtype)
+        shift = shift.view(-1, *[1] * (value.ndim - 1))
+        rounded = value * shift
+        rounded.copy_(rounded.to(to)).div_(shift)
         if grid == "weight":  # a weight of one is common, and exact in any kernel
             rounded = torch.where(value.to(to) == value, value, rounded)
-        if to == torch.float16:
-            rounded = rounded.masked_fill(value.abs() > _NEAR_OVERFLOW * torch.finfo(to).max, torch.inf)
+        largest = _NEAR_OVERFLOW * torch.finfo(to).max
+        if to == torch.float16 and value.numel() and not all(abs(each) <= largest for each in value.aminmax()):
+            rounded.masked_fill_(value.abs() > largest, torch.inf)
         return rounded
 
     def matrix(self, p: Problem, name: str, expert: int, slot: int) -> Tensor:
@@ -48,7 +56,7 @@ class Witnesses(Exact):
         elif self.contract.declares("decoded") and q.storage.is_decoded_first:
             weight = self.round("decoded", f"{name}.weight", weight[None])
         if self.merges and slot >= 0 and q.lora_a is not None and q.lora_b is not None:
-            delta = (q.lora_b[slot, expert].double() @ q.lora_a[slot, expert].double())[None]
+            delta = (q.lora_b[slot, expert].to(self.dtype) @ q.lora_a[slot, expert].to(self.dtype))[None]
             merged = weight + self.round("merged_weight", f"{name}.delta", delta)
             weight = self.round("merged_weight", f"{name}.merged", merged) - delta
         return weight
@@ -137,7 +145,11 @@ class Witnesses(Exact):
         return self.round("activation", f"step {step.number}", result)
 
     def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._device).double()
+        """Drawing would take a CPU longer than all else, so small ones are cut from a stock at a random place."""
+        if (count := math.prod(shape)) > _STOCK // 2 or self._device.type != "cpu":
+            return torch.randn(shape, generator=self._generator, device=self._device).to(self.dtype)
+        start = self._places.randrange(_STOCK - count)
+        return _stock()[start : start + count].view(shape).to(self.dtype)
 
 
 class _Rounded(torch.autograd.Function):
@@ -169,10 +181,16 @@ class _Saturating(torch.autograd.Function):
 
 
 @functools.cache
-def _shifts(grid: str, device: torch.device) -> Tensor:
+def _stock() -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randn(_STOCK, generator=torch.Generator().manual_seed(1))
+
+
+@functools.cache
+def _shifts(grid: str, device: torch.device, dtype: torch.dtype) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(grid.encode()))
     with torch.inference_mode(False):
-        return torch.rand(WITNESSES, generator=generator, dtype=torch.float64).neg_().exp2_().to(device)
+        return torch.rand(WITNESSES, generator=generator, dtype=torch.float64).neg_().exp2_().to(device, dtype)
 
 
 def _jumps(f: Activation, gate: Tensor, up: Tensor) -> list[Tensor]:
