@@ -10,6 +10,8 @@ import peft
 import torch
 import transformers
 
+from moecheck import optimized
+
 TEXT = "The kernel is right only when every token, expert and adapter gives the answer that the formula gives."
 
 
@@ -19,6 +21,8 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--layer", type=int, default=22, help="a late one keeps the backward pass short")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--optimized", action="store_true", help="run the experts on moecheck's layer, best on a GPU")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -27,7 +31,11 @@ def main() -> None:
     model = peft.get_peft_model(
         model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=experts)
     )
+    model.to(options.device)
+    if options.optimized:
+        optimized.patch_experts(model)
     ids = transformers.AutoTokenizer.from_pretrained(options.model)(TEXT, return_tensors="pt")["input_ids"]
+    ids = ids.to(options.device)
     optimizer = torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), lr=2e-3)
     for step in range(options.steps):
         loss = model(input_ids=ids, labels=ids).loss

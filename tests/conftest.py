@@ -44,6 +44,13 @@ def pytest_report_header(config):
     return f"device: {describe_device(pick_device())}; memory budget {format_bytes(config.memory_limit)}"
 
 
+def pytest_collection_modifyitems(items):
+    """Each share of the declared cases takes the interpreter half a minute. One of the eight is run every time."""
+    for item in items:
+        if "[declared-" in item.name and not item.name.endswith("-0]"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

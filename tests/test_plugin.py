@@ -57,7 +57,7 @@ test_first = moecheck.suite("kernels.py:{}", cases=cases, standard=False)
 def test_workers_outlive_a_crash_and_write_one_run(run_pytest, tmp_path):
     source = SUITES.format("poisons_its_process_at_two_tokens")
     source += "test_second = moecheck.suite('kernels.py:refuses_one_token', fuzz=2, standard=False, tokens=2, slots=0)"
-    done = run_pytest(source, "-n", "2", "--moecheck-report", "run")
+    done = run_pytest(source, "-n", "2", "--moecheck-report", "run", "--moecheck-shrink-time", "0")
     assert done.returncode == 1
     assert "1 failed, 5 passed, 1 skipped" in done.stdout
     assert "skip ×1: one token is too few" in done.stdout

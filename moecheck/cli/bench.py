@@ -24,6 +24,9 @@ from moecheck.system.host import format_bytes
 
 _GRID_MODELS = ("gpt-oss-20b", "gpt-oss-120b", "qwen3-30b-a3b")
 _GRID_ADAPTERS = ((0, None, False), *((6, rank, single) for single in (True, False) for rank in (16, 64)))
+_TOKENS, _TRAINED_TOKENS = "1,16,128,1024,8192", "1024,4096,16384"
+_TRAINED_MODELS, _TRAINED_ADAPTERS = ("gpt-oss-20b", "qwen3-30b-a3b"), ((1, 16, True), (1, 64, True))
+_TRAINERS = {"optimized-peft": "peft", "transformers-grouped": "peft", "axolotl": "axolotl", "liger": "liger_kernel"}
 _VLLM = ("vllm-marlin", "vllm-unfused", "vllm-fused", "vllm-triton", "vllm-triton-dual")
 
 
@@ -33,7 +36,9 @@ def bench(
         Option(help="Repeatable. Default: optimized, and vLLM's paths if it is installed, else torch-loop."),
     ] = None,
     model: Annotated[str | None, Option(help=f"One of {', '.join(PRESETS)}. Default: {_GRID_MODELS[0]}.")] = None,
-    tokens: Annotated[str, Option(help="Batch sizes.")] = "1,16,128,1024,8192",
+    tokens: Annotated[
+        str | None, Option(help=f"Batch sizes. Default: {_TOKENS}, or with --backward {_TRAINED_TOKENS}.")
+    ] = None,
     slots: Annotated[int | None, Option(help="Adapters, mixed with base tokens; 0 for none. Default: 6.")] = None,
     rank: Annotated[int | None, Option(help="Of every adapter. Default: 64.")] = None,
     one_adapter: Annotated[bool, Option("--one-adapter", help="Give every token the first slot.")] = False,
@@ -43,22 +48,29 @@ def bench(
     alignment: Annotated[
         bool, Option("--alignment", help="The LoRA alignment alone, for 32 to 1,024 experts and 1 to 32 slots.")
     ] = False,
+    backward: Annotated[
+        bool, Option("--backward", help="Forward plus backward, beside trainers: one adapter on plain weights.")
+    ] = False,
     out: Annotated[Path | None, Option(help="A folder for bench.json, and for layers a plot, bench.svg.")] = None,
     device: Device = "auto",
 ) -> None:
     """Time targets side by side on a GPU, beside the hardware's floor. Only a pass gets a time."""
     if (grid or alignment) and (slots is not None or rank is not None or one_adapter):
         raise InputError("--grid and --alignment choose the adapters themselves")
-    if alignment and (grid or model or target):
-        raise InputError("--alignment goes with neither --grid, --model nor --target")
+    if alignment and (grid or model or target or backward):
+        raise InputError("--alignment goes with none of --grid, --model, --target and --backward")
     if slots == 0 and (rank is not None or one_adapter):
         raise InputError("--slots 0 leaves no adapter for --rank or --one-adapter")
-    sizes = options.integers(tokens, "--tokens")
+    sizes = options.integers((_TRAINED_TOKENS if backward else _TOKENS) if tokens is None else tokens, "--tokens")
     if min(sizes) < 1:
         raise InputError(f"--tokens must be at least 1 for a time to mean something; got {min(sizes)}")
+    if backward and slots is None and not grid:
+        slots, one_adapter = 1, True
     asked = (6 if slots is None else slots, 64 if rank is None and slots != 0 else rank, one_adapter)
-    models = (model,) if model else _GRID_MODELS if grid else _GRID_MODELS[:1]
-    layers = {name: [_layer(name, sizes, *each) for each in (_GRID_ADAPTERS if grid else [asked])] for name in models}
+    all_models, all_adapters = (_TRAINED_MODELS, _TRAINED_ADAPTERS) if backward else (_GRID_MODELS, _GRID_ADAPTERS)
+    models = (model,) if model else all_models if grid else all_models[:1]
+    adapters = all_adapters if grid else [asked]
+    layers = {name: [_layer(name, sizes, *each, backward) for each in adapters] for name in models}
 
     import torch
 
@@ -76,6 +88,13 @@ def bench(
     found: Iterator[tuple[str, Cell]]
     if alignment:
         found = (("alignment", cell) for cell in measure_alignments(sizes, gpu, has_vllm))
+    elif backward:
+        absent = [name for name, package in _TRAINERS.items() if not importlib.util.find_spec(package)]
+        if absent and not target:
+            say(f"Left out, since they are not installed: {', '.join(absent)}.", "yellow")
+        found = _layers(
+            layers, sizes, target or [name for name in _TRAINERS if name not in absent] or ["optimized"], gpu
+        )
     else:
         found = _layers(layers, sizes, target or ["optimized", *(_VLLM if has_vllm else ["torch-loop"])], gpu)
 
@@ -94,10 +113,12 @@ def bench(
     raise typer.Exit(1 if statuses & {"fail", "crash"} else 0 if was_timed else 2)
 
 
-def _layer(model: str, tokens: tuple[int, ...], slots: int, rank: int | None, single: bool) -> Case:
-    """gpt-oss keeps gate and up in one matrix, so its adapters have one A for both."""
-    fused = require_preset(model).activation == "swiglu_oai"
-    pins = Pins((max(tokens),), slots, rank, fields={"assignment": "single" if single else "mixed"})
+def _layer(model: str, tokens: tuple[int, ...], slots: int, rank: int | None, single: bool, backward: bool) -> Case:
+    """gpt-oss keeps gate and up in one matrix, as PEFT does for any model, so such adapters have one A for both."""
+    fused = require_preset(model).activation == "swiglu_oai" or backward
+    fields: dict[str, Any] = {"assignment": "single" if single else "mixed"}
+    fields |= {"backward": True, "weight_format": "plain"} if backward else {}
+    pins = Pins((max(tokens),), slots, rank, fields=fields)
     return replace(plan(pins, "cuda", model).cases[0], shared_a=fused and slots > 0)
 
 
@@ -109,6 +130,7 @@ def _layers(
     from moecheck.harness.loading import load_target
     from moecheck.runs.benchmark import measure
     from moecheck.runs.timing import Ceilings
+    from moecheck.runs.training_benchmark import measure_training
 
     targets = {name: load_target(name) for name in names}
     if stages := [name for name, each in targets.items() if each.supports.stage != "layer"]:
@@ -118,7 +140,8 @@ def _layers(
     for model, cases in layers.items():
         for case in cases:
             try:
-                yield from ((model, cell) for cell in measure(case, tokens, targets, gpu, ceilings))
+                timed = measure_training if case.backward else measure
+                yield from ((model, cell) for cell in timed(case, tokens, targets, gpu, ceilings))
             except torch.OutOfMemoryError:
                 raise InputError(f"the card has no room for {case}, with a copy for each target") from None
 

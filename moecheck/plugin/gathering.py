@@ -21,7 +21,7 @@ from moecheck.records.tally import Tally
 from moecheck.reports.blocks import showable
 from moecheck.runs.declared import declared_features, unjudged
 
-_MIN_JUDGED, _SHRINK_SECONDS = 0.9, 40
+_MIN_JUDGED = 0.9
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Gathering:
             mine.results.append(result)
             mine.tally.add(result)
 
-    def finish(self, stopped: bool, shrink: bool) -> tuple[list[str], bool]:
+    def finish(self, stopped: bool, shrink_seconds: float) -> tuple[list[str], bool]:
         """The lines of a summary, and whether enough was judged and recorded for a pass."""
         complaints = [*self.gaps[:3], *["No test of a moecheck suite gave a result."] * (not self._targets)]
         shortfalls = {
@@ -80,7 +80,7 @@ class Gathering:
             if self._folder or any(mine.tally.failures for mine in self._targets.values()):
                 with Record(self._folder or Path(tempfile.mkdtemp(prefix="moecheck-"))) as record:
                     self._write(record, complaints, stopped)
-                    lines += self._findings(record, _SHRINK_SECONDS * shrink)
+                    lines += self._findings(record, shrink_seconds)
                 lines.append(f"The run is in {record.folder}, for `moecheck report`.")
         except (InputError, OSError) as error:
             complaints.append(f"The run could not be kept: {error}")

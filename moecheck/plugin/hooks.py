@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--moecheck-report", metavar="DIR", help="keep one run of all suites there, for `moecheck report`")
     add("--moecheck-device", metavar="DEVICE", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--moecheck-memory", metavar="SIZE", help="the memory budget that all workers share, such as 8GiB")
+    add("--moecheck-shrink-time", metavar="SECONDS", type=float, default=40, help="for each target's failures")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -65,7 +66,9 @@ class _Controller:
             return
         stopped = exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or bool(session.shouldfail)
         self._lines, sound = self._gathered().finish(
-            stopped, shrink=exitstatus != pytest.ExitCode.INTERRUPTED or bool(session.shouldfail)
+            stopped,
+            session.config.getoption("moecheck_shrink_time")
+            * (exitstatus != pytest.ExitCode.INTERRUPTED or bool(session.shouldfail)),
         )
         if not sound and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -56,7 +56,7 @@ class _Contender:
                 self._whole = self._whole.map(torch.clone)
                 self._layer = self._target.prepare(self._whole)
             given = replace(self._whole, **{name: getattr(p, name).clone() for name in _PER_CALL})
-            x, call, finish = _bound(self._layer, given)
+            x, call, finish = bound(self._layer, given)
             workspace = self._workspace(call)
             timing, in_graph, output = time_layer(lambda _: call(), x, p.x.device)
             output = finish(output)
@@ -75,21 +75,21 @@ class _Contender:
     def _workspace(self, call: Callable[[], Any]) -> int:
         """The most that a call holds beside its inputs and weights, its output included."""
         gc.collect()  # or what an earlier layer left might be freed during the call, and count against it
-        before = _requested("current")
+        before = requested_bytes("current")
         call()
-        self._kept += _requested("current") - before
-        before = _requested("current")
+        self._kept += requested_bytes("current") - before
+        before = requested_bytes("current")
         torch.cuda.reset_peak_memory_stats()
         call()
-        return max(0, self._kept) + _requested("peak") - before
+        return max(0, self._kept) + requested_bytes("peak") - before
 
 
-def _requested(when: str) -> int:
+def requested_bytes(when: str) -> int:
     """Without the allocator's rounding up, which depends on what ran before."""
     return int(torch.cuda.memory_stats()[f"requested_bytes.all.{when}"])
 
 
-def _bound(layer: Layer, p: Problem) -> tuple[Tensor, Callable[[], Any], Callable[[Any], Any]]:
+def bound(layer: Layer, p: Problem) -> tuple[Tensor, Callable[[], Any], Callable[[Any], Any]]:
     """A layer may keep off the clock what an engine would not do in each call, such as padding `x`."""
     if hasattr(layer, "bound"):
         return layer.bound(p)

@@ -74,11 +74,14 @@ def explain(
 
     # A mistake of the formula has no free factor, and so comes first.
     of_formula = _of_the_formula(b, chosen, name, limits, int(is_wrong.byte().argmax()), values)
-    for explanations in (of_formula, _of_the_rows(b, name, limits, is_wrong, values, truth)):
+    for explanations in (of_formula, _of_the_rows(limits, is_wrong, values)):
         fitting = [(left, each) for each in explanations if (left := left_by(each)) <= 1]
         if fitting and limits.used(values) > 2 * (best := min(fitting, key=lambda pair: pair[0]))[0]:
             return best[1][:2]
-    return "", "None of the explanations tried fits the error."
+    return _misplaced(b, name, limits, is_wrong, values, truth) or (
+        "",
+        "None of the explanations tried fits the error.",
+    )
 
 
 def _of_the_formula(
@@ -141,6 +144,7 @@ def _lost_pairs(p: Problem) -> Iterator[tuple[str, Tensor]]:
     if p.top_k > 1:
         yield "each token's last expert", choices == p.top_k - 1
         yield "all but each token's first expert", choices > 0
+        yield "all but the expert with each token's highest number", ids < ids.amax(1, keepdim=True)
     keys, order = (
         (ids * (p.slots + 1) + reference.token_slots(p.token_slot, p.slot_enabled)[:, None]).flatten().sort(stable=True)
     )
@@ -155,20 +159,29 @@ def _lost_pairs(p: Problem) -> Iterator[tuple[str, Tensor]]:
         yield f"all but each expert's first {tile} tokens", place >= tile
 
 
-def _of_the_rows(
-    b: BackwardProblem, name: str, limits: Limits, is_wrong: Tensor, values: Tensor, truth: dict[str, Tensor]
-) -> Iterator[Explanation]:
+def _of_the_rows(limits: Limits, is_wrong: Tensor, values: Tensor) -> Iterator[Explanation]:
+    yield "zero gradient", "Parts of it are zero, and the rest is right.", limits.truth * (values != 0)
     along, z = (each[is_wrong] / limits.sigma[is_wrong] for each in (limits.truth, values))
     if along.count_nonzero() >= _LEAST_ELEMENTS:
         factor = float((along * z).sum() / along.square().sum())
         yield "scaled gradient", f"It is the right one times {factor:.3g}.", factor * limits.truth
+
+
+def _misplaced(
+    b: BackwardProblem, name: str, limits: Limits, is_wrong: Tensor, values: Tensor, truth: dict[str, Tensor]
+) -> tuple[str, str] | None:
+    """Right values in a wrong place bring their own rounding, not that of the place. So only its size is compared."""
+    if name in OF_TOKENS or limits.truth[is_wrong].count_nonzero() < _LEAST_ELEMENTS:
+        return None
+    found, options = values[is_wrong], []
     swapped = name.replace("gate", "up") if name.startswith("gate") else name.replace("up", "gate")
     if swapped != name and swapped in truth:
-        yield "gate and up swapped", f"It is the gradient of {swapped}.", truth[swapped][limits.numbers]
-    if name in OF_TOKENS:
-        return
-    shape = b.leaves[name.partition(" ")[0]].shape[-2:]
+        options.append(("gate and up swapped", f"It is the gradient of {swapped}.", truth[swapped][limits.numbers]))
     if "bias" not in name:
-        yield "transposed", "It is transposed.", limits.truth.unflatten(1, shape).mT.flatten(1)
-    nearest = torch.cdist(values, truth[name]).argmin(1)
-    yield "wrong expert", "It is that of another expert or slot.", truth[name][nearest]
+        shape = b.leaves[name.partition(" ")[0]].shape[-2:]
+        options.append(("transposed", "It is transposed.", limits.truth.unflatten(1, shape).mT.flatten(1)))
+    nearest = truth[name][torch.cdist(values, truth[name]).argmin(1)]
+    options.append(("wrong expert", "It is that of another expert or slot.", nearest))
+    noise = limits.sigma[is_wrong].norm() / limits.truth[is_wrong].norm() * found.norm()
+    most = min(2 * noise, (found - limits.truth[is_wrong]).norm() / 8)
+    return next(((cause, words) for cause, words, rows in options if (found - rows[is_wrong]).norm() <= most), None)

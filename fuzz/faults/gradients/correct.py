@@ -76,7 +76,7 @@ class Autograd(Trainer):
         out = torch.zeros_like(p.x)
         for group in self.groups(p):
             x = p.x[group.token]
-            hidden = p.activation(p.gate and project(p.gate, group, x), project(p.up, group, x))
+            hidden = p.activation(None if p.gate is None else project(p.gate, group, x), project(p.up, group, x))
             out = out.index_add(0, group.token, project(p.down, group, hidden) * self.weights(p, group).to(x.dtype))
         return out
 

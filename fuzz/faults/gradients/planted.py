@@ -64,7 +64,7 @@ class RemoteRowsUnwritten(Trainer):
         return like.new_empty(like.shape) if name == "topk_weights" else super().new_sum(name, like)
 
 
-@planted("parallel", "transformers 48205", "zero gradient")
+@planted("parallel", "transformers 48205", "zero gradient", "pairs missing")
 class RouterGradientOfOneRank(Trainer):
     """Two ranks share the experts inside the layer, and the routing weights get only the first one's gradient."""
 
