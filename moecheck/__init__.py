@@ -30,11 +30,10 @@ _HOMES = {
     "engines.watching": ["watch"],
     "inputs.vllm_layout": ["from_vllm"],
     "inputs.building": ["build"],
-    "harness.asserting": ["assert_passes"],
+    "harness.asserting": ["assert_gradients", "assert_passes"],
     "oracle": [
         "Verdict",
         "assert_correct",
-        "assert_gradients",
         "expect",
         "judge",
         "judge_alignment",

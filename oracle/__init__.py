@@ -3,7 +3,7 @@
 from moecheck.oracle.aligning import judge_alignment
 from moecheck.oracle.block import judge_block
 from moecheck.oracle.expectation import Expectation, assert_correct, expect, judge
-from moecheck.oracle.gradients import assert_gradients, judge_gradients
+from moecheck.oracle.gradients import judge_gradients
 from moecheck.oracle.masked import judge_masked
 from moecheck.oracle.routing import judge_routing
 from moecheck.oracle.stages import judge_activation, judge_combination, judge_lora, judge_projection
@@ -13,7 +13,6 @@ __all__ = [
     "Expectation",
     "Verdict",
     "assert_correct",
-    "assert_gradients",
     "expect",
     "judge",
     "judge_activation",

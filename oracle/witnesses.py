@@ -32,6 +32,7 @@ _REACH = 5  # in σ of the copies: a sum of a few uniform errors goes no further
 def witness_dtype(contract: Contract, device: torch.device) -> torch.dtype:
     """float32 is twice as fast on a CPU, and 2¹³ times finer than a 16-bit output. A GPU might make it TF32."""
     reduced = torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")  # type: ignore[attr-defined]
+    reduced |= torch.is_autocast_enabled("cpu")
     is_coarse = contract.dtype != torch.float32 and device.type == "cpu" and not reduced
     return torch.float32 if is_coarse else torch.float64
 

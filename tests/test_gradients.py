@@ -177,6 +177,49 @@ def test_the_assertion_takes_a_function_of_ones_own_tensors():
     assert not p.x.requires_grad
 
 
+def hooked(change):
+    def layer(p):
+        output = load_target("stock-linear")(p)
+        output.register_hook(change)
+        return output
+
+    return layer
+
+
+def sets_its_gradient(p):
+    own = p.x.detach().requires_grad_()
+    own.register_hook(lambda gradient: setattr(p.x, "grad", gradient.clone()))
+    return load_target("stock-linear")(replace(p, x=own))
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (hooked(torch.Tensor.zero_), "changed its input grad_output"),
+        (lambda p: load_target("stock-linear")(p) + 100, "The forward pass is wrong"),
+        (sets_its_gradient, "One pass is right, but not the sum of two"),
+    ],
+)
+def test_the_assertion_sees_all_that_check_does(layer, words):
+    with pytest.raises(AssertionError, match=words):
+        assert_gradients(layer, build(SMALL))
+
+
+def test_a_b_of_zeros_shows_nothing_of_a():
+    b = problem(SMALL)
+    b = replace(b, layer=b.layer.with_projections(lambda _, q: replace(q, lora_b=q.lora_b * 0)))
+    assert str(judge_gradients(b.layer, b.grad_output, found_by(Trainer, b))).startswith("inconclusive: B is zero")
+
+
+def test_the_callers_autocast_loosens_nothing_and_wider_gradients_are_taken():
+    b = problem(replace(SMALL, dtype="float16"))
+    right = {name: each.float() for name, each in found_by(Trainer, b).items()}
+    with torch.autocast("cpu", torch.bfloat16):
+        assert judge_gradients(b.layer, b.grad_output, right)
+        verdict = judge_gradients(b.layer, b.grad_output, {name: each * 1.004 for name, each in right.items()})
+    assert verdict.status == "fail"
+
+
 def test_a_target_with_no_backward_pass_fails_and_a_wrong_forward_pass_is_named(device):
     right = load_target("stock-linear")
     assert run_case(SMALL, FunctionTarget(lambda p: right(p).detach()), device).signature == "no gradient"

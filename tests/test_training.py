@@ -26,6 +26,7 @@ CASES = [
     replace(BASE, weight_format="int4", zero_points=True, dtype="bfloat16", ranks=()),
     replace(BASE, tokens=70, ranks=(20, 3, 8), disabled=(1,), local_experts=(2, 0), negative_ids=True, calls=(2,)),
     replace(BASE, weight_on_input=True, shared_intermediate=16, repeated_ids=True, strided_gradient=True, bias=True),
+    replace(BASE, tokens=2, experts=300, ranks=(2,) * 8),
     replace(BASE, tokens=0),
     replace(BASE, local_experts=()),
 ]

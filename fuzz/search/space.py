@@ -142,7 +142,8 @@ def _work(case: Case) -> tuple[int, ...]:
     width = k * I + case.shared_intermediate
     groups = min(E * (case.slots + 1), T * k) * split.tp * (1 + case.relations) + case.slots * split.world
     padding = E * H // _PADDING_DISCOUNT if case.stage == "masked" else 0
-    return T * H * width, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width, padding), groups
+    products, groups = (each * case.passes for each in (T * H * width, groups))
+    return products, E * H * I, case.slots * E * rank * (H + I), T * max(k * H, width, padding), groups
 
 
 class _Draft:

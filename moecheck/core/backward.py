@@ -51,17 +51,19 @@ class BackwardProblem:
 
     def differentiate(self, layer: Callable[[Problem], Tensor]) -> tuple[Tensor, dict[str, Tensor | None]]:
         """The output and the gradients. The leaves must require one."""
+        self.clear_gradients()
         with torch.enable_grad():
             output = layer(self.layer)
         return output, self.pulled_back(output)
 
-    def pulled_back(self, output: Tensor) -> dict[str, Tensor | None]:
-        """What autograd leaves in each `grad`."""
+    def clear_gradients(self) -> None:
         for leaf in self.leaves.values():
             leaf.grad = None
+
+    def pulled_back(self, output: Tensor, retain_graph: bool = False) -> dict[str, Tensor | None]:
+        """What is in each `grad` once autograd has added to it."""
         if isinstance(output, Tensor) and output.requires_grad and output.shape == self.grad_output.shape:
-            # Given a tensor and not an edge, torch would leave the function mode that poisons new memory. What a target
-            # packed as it was prepared is a part of every later call's graph, which must therefore be retained.
+            # Given a tensor and not an edge, torch would leave the function mode that poisons new memory.
             root = torch.autograd.graph.get_gradient_edge(output)
-            torch.autograd.backward([root], [self.grad_output.to(output.dtype)], retain_graph=True)
+            torch.autograd.backward([root], [self.grad_output.to(output.dtype)], retain_graph=retain_graph)
         return {name: leaf.grad for name, leaf in self.leaves.items()}

@@ -382,6 +382,11 @@ class Case:
         return self.tp_size if self.split is None else self.split.tp
 
     @property
+    def passes(self) -> int:
+        """The work of a call, in forward passes."""
+        return 3 if self.backward else 1
+
+    @property
     def item_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
 

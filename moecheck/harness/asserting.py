@@ -1,9 +1,16 @@
-"""One saved case as a test."""
+"""Assertions that run a target: on one saved case, and on a user's own tensors."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
+
+from moecheck.core.backward import BackwardProblem
 from moecheck.core.case import Case
 from moecheck.core.precision import Precision
+from moecheck.core.problem import Problem
+from moecheck.harness.backward_calls import BackwardCalls
+from moecheck.harness.calling import Ended
 from moecheck.harness.loading import as_target
 from moecheck.harness.run_case import run_case
 from moecheck.harness.worker import Worker
@@ -27,3 +34,24 @@ def assert_passes(target: Any, case: Case, device: str = "auto", repeats: int = 
     for result in results:
         if result.status != "pass" and not (case.past_limit and result.declined):
             raise AssertionError(f"{result.status}: {result.reason}\n{case.to_json()}\ncontract: {contract}")
+
+
+@torch.inference_mode(False)
+def assert_gradients(
+    target: Any, problem: Problem, precision: Precision | None = None, base_gradients: bool = False
+) -> None:
+    """Raise `AssertionError` unless the target's output for `problem` passes, and its gradients along a seeded one.
+
+    The target gets copies of the tensors. `precision` stands in place of its own contract.
+    """
+    __tracebackhide__ = True
+    given: Any = as_target(target)
+    target = replace(given, precision=precision or given.precision)
+    incoming = torch.randn(problem.x.shape, generator=torch.Generator().manual_seed(0)).to(problem.x.device)
+    b = BackwardProblem(problem.map(torch.Tensor.detach), incoming.to(problem.x.dtype), base_gradients)
+    try:
+        verdict = BackwardCalls([b], problem.x.device).run(target, accumulates=True)
+    except Ended as ended:
+        raise AssertionError(f"{ended.status}: {ended.reason}") from None
+    if not verdict:
+        raise AssertionError(f"{verdict}\ncontract: {target.precision}")

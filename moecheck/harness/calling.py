@@ -24,7 +24,7 @@ _REFUSALS = (ValueError, AssertionError, RuntimeError)
 REFUSED = "refused"  # the signature of a skip for which the target raised `Unsupported`
 reference_calls: set[str] = set()  # the functions of the reference that targets have called, until it is cleared
 
-_CHECKS = ("operation_check", "layer_check", "backward_check")
+_CHECKS = ("operation_check", "layer_check", "backward_calls")
 # Frames that stand between the target's own, or around them.
 _PLUMBING = (
     "contextlib.py",

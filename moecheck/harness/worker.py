@@ -116,9 +116,9 @@ class Worker:
                         spent, tactic = 0.0, message.get("tactic", tactic)
                     if message["kind"] in ("running", "paused"):
                         running = message["kind"] == "running"
-                if spent > self._timeout:
+                if spent > (allowed := self._timeout * case.passes):
                     self._stop()
-                    return ended("timeout", f"The target did not finish in {self._timeout:g} s.", "timeout")
+                    return ended("timeout", f"The target did not finish in {allowed:g} s.", "timeout")
                 if not arrived and (size := self._resident_bytes()) > self._most_resident:
                     self._stop()
                     return ended("oom", f"the process was stopped at {format_bytes(size)}, past the memory budget")

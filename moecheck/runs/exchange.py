@@ -15,6 +15,7 @@ from moecheck.core.case import Case
 from moecheck.core.dtypes import TORCH_DTYPES, dtype_name
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
+from moecheck.harness.backward_calls import nearest
 from moecheck.harness.memory_estimate import peak_bytes
 from moecheck.inputs.building import build
 from moecheck.inputs.generate import backward_problem
@@ -74,7 +75,7 @@ def judge_file(case: Case, path: Path, precision: Precision, device: torch.devic
         return forward
     b = backward_problem(case, p)
     backward = expect_gradients(b, precision).judge(_read_gradients(path, b))
-    return max(forward, backward, key=lambda each: (each.status == "fail", not each, each.budget_used or 0))
+    return nearest([forward, backward])
 
 
 def _read_gradients(path: Path, b: BackwardProblem) -> dict[str, Tensor]:

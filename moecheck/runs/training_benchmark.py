@@ -57,8 +57,7 @@ def _attempt(target: Target, case: Case, b: BackwardProblem, expectations: Calla
 
         step()
         timing = time_call(step)
-        for leaf in given.leaves.values():
-            leaf.grad = None
+        given.clear_gradients()
         given.grad_output.neg_()  # so that no earlier step's gradients can pass for the last one's
         gc.collect()
         before = requested_bytes("current")

@@ -14,6 +14,7 @@ def factor_gradient_kernel(
     weights: tl.tensor,  # [P]: routing weights that scale `low`; else None
     order: tl.tensor,  # [P]: the pairs, by group
     starts: tl.tensor,  # [groups + 1]: where each group begins in `order`
+    listed: tl.tensor,  # the groups to work on, or None for all
     out: tl.tensor,  # [groups, N, R] or [groups, R, N], by the strides given
     pairs_per_row: tl.tensor,
     N: tl.tensor,
@@ -29,6 +30,8 @@ def factor_gradient_kernel(
     rank_tiles = tl.cdiv(R, RANKS)
     tiles = tl.cdiv(N, COLUMNS) * rank_tiles
     group, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    if listed is not None:
+        group = tl.load(listed + group)
     columns = tile // rank_tiles * COLUMNS + tl.arange(0, COLUMNS)
     ranks = tile % rank_tiles * RANKS + tl.arange(0, RANKS)
     end = tl.load(starts + group + 1)

@@ -30,7 +30,7 @@ def patch_experts(model: torch.nn.Module) -> list[str]:
             outermost.setdefault(experts, (name, module))
     if not outermost:
         raise InputError(f"{type(model).__name__} has no modules behind transformers' experts interface")
-    activations = {experts: _checked_activation(name, experts) for experts, (name, _) in outermost.items()}
+    activations = {experts: _checked_activation(name, module) for experts, (name, module) in outermost.items()}
     for experts, (_, module) in outermost.items():
         for name in _weight_names(experts) if experts.is_transposed else ():
             weight = getattr(experts, name)
@@ -51,13 +51,17 @@ def _weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def _checked_activation(name: str, experts: Any) -> Activation:
+def _checked_activation(name: str, module: Any) -> Activation:
+    wrappers, experts = _wrappers_and_base(module)
+    inner = [each for each in (*wrappers.values(), experts) if each is not module]
     weights = [getattr(experts, each) for each in _weight_names(experts)]
     known = {*_weight_names(experts), *(f"{each}_bias" for each in _weight_names(experts))}
     obstacles = {
         "has quantized weights, or tensors beside weights and biases": experts.state_dict().keys() - known
         or any(each.dtype not in TORCH_DTYPES.values() or type(each.data) is not Tensor for each in weights),
         "has base weights that train; freeze them, as PEFT does": any(p.requires_grad for p in experts.parameters()),
+        "has hooks, as of offloading or sharding, that would be passed by": hasattr(module, "_hf_hook")
+        or any(hasattr(each, "_hf_hook") or each._forward_pre_hooks or each._forward_hooks for each in inner),
         "has a norm after each expert": getattr(experts, "has_post_expert_norm", False),
         "is expert-parallel": getattr(experts, "_is_expert_parallel", False),
     }
@@ -90,6 +94,8 @@ def _forward(module: Any, f: Activation, hidden_states: Tensor, *args: Tensor, *
         raise Unsupported("the experts take only x, top-k ids and top-k weights; PEFT mixes no adapters on them")
     topk_ids, topk_weights = (each.flatten(0, -2) for each in sorted(routing, key=torch.is_floating_point))
     wrappers, experts = _wrappers_and_base(module)
+    if torch.nn.utils.parametrize.is_parametrized(experts):
+        raise Unsupported("PEFT has wrapped these experts since they were patched: call patch_experts again")
     first, down = (_projection(experts, name, wrappers.get(name)) for name in _weight_names(experts))
     gate, up = _halves(first, not experts.is_concatenated) if experts.has_gate else (None, first)
     x = hidden_states.flatten(0, -2).to(down.weight.dtype)

@@ -25,6 +25,7 @@ class Groups(NamedTuple):
 
     order: Tensor  # [T·k]
     starts: Tensor  # [L·E_local + 1]
+    listed: Tensor | None  # with fewer pairs than groups: [T·k] groups, among which are all that have any
 
     @classmethod
     def of(cls, pairs: AlignProblem, experts: Tensor, local_experts: int) -> "Groups":
@@ -34,7 +35,9 @@ class Groups(NamedTuple):
         is_adapted = (experts >= 0) & (slots >= 0) & pairs.slot_enabled[slots]
         keys, order = torch.where(is_adapted, slots * local_experts + experts, count).int().flatten().sort(stable=True)
         every_group = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
-        return cls(order.int(), torch.searchsorted(keys, every_group, out_int32=True))
+        starts = torch.searchsorted(keys, every_group, out_int32=True)
+        listed = starts.diff().topk(len(keys)).indices.int() if len(keys) < count else None
+        return cls(order.int(), starts, listed)
 
 
 def project_back(
@@ -98,9 +101,9 @@ def factor_gradient(
     wide: Tensor, low: Tensor, weights: Tensor | None, groups: Groups, like: Tensor, is_a: bool
 ) -> Tensor:
     """`wide` has a row for each token, or for each pair. `low` [T·k, R] may be some columns of a wider tensor."""
-    out, N, R = torch.empty_like(like), wide.shape[1], low.shape[1]
+    out, N, R = torch.empty_like(like) if groups.listed is None else torch.zeros_like(like), wide.shape[1], low.shape[1]
     tile = factor_tile(wide.device, wide.dtype, N, R)
-    programs = (len(groups.starts) - 1) * triton.cdiv(N, tile.outputs) * triton.cdiv(R, tile.depth)
+    programs = min(len(groups.starts) - 1, len(low)) * triton.cdiv(N, tile.outputs) * triton.cdiv(R, tile.depth)
     factor_gradient_kernel[(programs,)](
         *(wide, low, weights, *groups, out, len(low) // len(wide), N, R, low.stride(0), *((1, N) if is_a else (R, 1))),
         PAIRS=tile.pairs,

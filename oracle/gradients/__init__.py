@@ -1,5 +1,5 @@
 """Judging a backward pass. docs/gradients.md explains the method."""
 
-from moecheck.oracle.gradients.expectation import assert_gradients, expect_gradients, judge_gradients
+from moecheck.oracle.gradients.expectation import expect_gradients, judge_gradients
 
-__all__ = ["assert_gradients", "expect_gradients", "judge_gradients"]
+__all__ = ["expect_gradients", "judge_gradients"]

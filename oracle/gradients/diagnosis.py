@@ -164,7 +164,11 @@ def _of_the_rows(limits: Limits, is_wrong: Tensor, values: Tensor) -> Iterator[E
     along, z = (each[is_wrong] / limits.sigma[is_wrong] for each in (limits.truth, values))
     if along.count_nonzero() >= _LEAST_ELEMENTS:
         factor = float((along * z).sum() / along.square().sum())
-        yield "scaled gradient", f"It is the right one times {factor:.3g}.", factor * limits.truth
+        yield (
+            "scaled gradient",
+            f"It is the right one times {factor:.{3 + (abs(factor - 1) < 0.01) * 2}g}.",
+            factor * limits.truth,
+        )
 
 
 def _misplaced(

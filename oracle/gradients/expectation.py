@@ -1,7 +1,7 @@
 """The verdict on a layer's gradients."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,7 +19,7 @@ from moecheck.oracle.gradients.formula import TIED_A, Exact, Selection, gradient
 from moecheck.oracle.gradients.limits import Limits
 from moecheck.oracle.gradients.witnesses import Witnesses
 from moecheck.oracle.rounding import Contract
-from moecheck.oracle.verdict import Verdict, wrong_form
+from moecheck.oracle.verdict import Verdict
 
 _MOST_CONFIRMED = 2**24  # products. Past these the reference is too slow to be asked about a failure
 
@@ -40,21 +40,6 @@ def judge_gradients(
     return expect_gradients(b, precision).judge(found)
 
 
-def assert_gradients(
-    layer: Callable[[Problem], Tensor],
-    problem: Problem,
-    precision: Precision | None = None,
-    base_gradients: bool = False,
-) -> None:
-    """Differentiate `layer(problem)` along a seeded gradient, and raise `AssertionError` unless that passes."""
-    __tracebackhide__ = True
-    incoming = torch.randn(problem.x.shape, generator=torch.Generator().manual_seed(0)).to(problem.x)
-    b = BackwardProblem(problem, incoming, base_gradients)
-    _, found = b.with_leaves(lambda leaf: leaf.detach().clone().requires_grad_()).differentiate(layer)
-    if not (verdict := expect_gradients(b, precision).judge(found)):
-        raise AssertionError(f"{verdict}\ncontract: {precision or Precision()}")
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
 def expect_gradients(b: BackwardProblem, precision: Precision | None = None) -> "GradientExpectation":
@@ -71,11 +56,18 @@ def expect_gradients(b: BackwardProblem, precision: Precision | None = None) -> 
     return GradientExpectation(b, Contract((precision or Precision()).in_backward, b.layer.x.dtype), truth, owed)
 
 
+def _is_like(given: object, leaf: Tensor) -> bool:
+    dtypes = (leaf.dtype, torch.promote_types(leaf.dtype, torch.float32), torch.float64)
+    return (
+        isinstance(given, Tensor) and (given.shape, given.device) == (leaf.shape, leaf.device) and given.dtype in dtypes
+    )
+
+
 def _as_rows(b: BackwardProblem, found: Gradients) -> dict[str, Tensor]:
     """In float64, with zeros for any that is missing."""
     rows = {}
     for name, leaf in b.leaves.items():
-        given = torch.zeros_like(leaf) if (given := found.get(name)) is None else given.detach()
+        given = torch.zeros_like(leaf) if (given := found.get(name)) is None else given.detach().to_dense()
         lead = 2 if "lora" in name else 1
         rows[name] = given.double().reshape(leaf.shape[:lead].numel(), leaf.shape[lead:].numel())
     if b.layer.shared_a and "gate.lora_a" in rows and "up.lora_a" in rows:
@@ -116,7 +108,16 @@ class GradientExpectation:
         if verdict and self._blind_to:
             reason = f"zeros would pass as the gradient of {self._blind_to}, which is smaller than its rounding"
             return replace(verdict, status="inconclusive", reason=reason)
+        if verdict and self._has_b_of_zeros:
+            reason = "B is zero, so any kernel gives A a gradient of zero. Give lora_b other values"
+            return replace(verdict, status="inconclusive", reason=reason)
         return verdict
+
+    @property
+    def _has_b_of_zeros(self) -> bool:
+        """As at the first step of training."""
+        factors = ((name, leaf) for name, leaf in self.problem.leaves.items() if name.endswith("lora_b"))
+        return any(self.owed[name].any() and not leaf.any() for name, leaf in factors)
 
     @functools.cached_property
     def _sample(self) -> tuple[Selection, dict[str, Limits]]:
@@ -148,11 +149,12 @@ class GradientExpectation:
         """Autograd gives no gradient to what was never used, and that is right."""
         leaves = self.problem.leaves
         for name, leaf in leaves.items():
-            if found.get(name) is not None and (fault := wrong_form(found[name], leaf)) is not None:
-                return replace(fault, reason=f"The gradient of {name} is malformed. {fault.reason}", output=name)
+            if (given := found.get(name)) is not None and not _is_like(given, leaf):
+                wanted = f"a tensor of shape {list(leaf.shape)} on {leaf.device}, in {leaf.dtype} or wider"
+                return Verdict("fail", f"The gradient of {name} must be {wanted}.", "form", cause="form", output=name)
         absent = [name for name in self.truth if all(found.get(each) is None for each in name.split(" + "))]
         if missing := [name for name in absent if self.truth[name].any()]:
-            reason = f"No gradient reached {', '.join(missing)}."
+            reason = f"No gradient reached {', '.join(missing)}. `detach`, `data` and `nn.Parameter` each cut the link."
             return Verdict("fail", reason, "missing", cause="no gradient", output=missing[0])
         return None
 

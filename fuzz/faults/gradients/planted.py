@@ -305,3 +305,18 @@ class UndeclaredAtomics(Atomics):
     """It adds to the adapters' gradients in 16 bits, and does not say so."""
 
     precision = Trainer.precision
+
+
+@planted("state", "", "not accumulated")
+class GradientInAWorkspace(Trainer):
+    """B's gradient is a view of a buffer that the next backward pass fills again, and autograd keeps that view."""
+
+    def __init__(self, p: Problem) -> None:
+        super().__init__(p)
+        self.buffers: Sums = {}
+
+    def backward(self, p: Problem, kept: list[Saved], grad_output: Tensor, names: tuple[str, ...]) -> dict[str, Any]:
+        found = super().backward(p, kept, grad_output, names)
+        for name in (name for name in names if "lora_b" in name):
+            found[name] = self.buffers.setdefault(name, torch.empty_like(found[name])).copy_(found[name])[:]
+        return found
