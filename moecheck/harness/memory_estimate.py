@@ -90,9 +90,10 @@ def _gradient_bytes(case: Case, T: int, device_type: str, ranks: int) -> int:
     witnessed = min(T * k * H, affordable) + 3 * min(min(E, T * k) * weights, max(3 * affordable, weights))
     exact = T * k * H + 3 * leaves + 30 * min(T * k * width, BUDGET_ELEMENTS[device_type])
     witnesses = WITNESSES * witnessed + 45 * min(WITNESSES * T * k * width, BUDGET_ELEMENTS[device_type])
-    decoded = WITNESSES * H * I * 3 * (case.weight_format != "plain")
+    decoded = 5 * min(WITNESSES * H * I, max(BUDGET_ELEMENTS[device_type], WITNESSES**2 * width))
+    grams = 8 * WITNESSES**2 * min(T, MOST_WITNESSED, affordable // (k * width))
     item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
-    return 8 * (2 + (ranks + len(case.calls))) * leaves + max(8 * exact, item * (witnesses + decoded))
+    return 8 * (2 + (ranks + len(case.calls))) * leaves + max(8 * exact, item * (witnesses + max(decoded, grams)))
 
 
 def _rows_a_token(case: Case) -> int:

@@ -43,9 +43,10 @@ class Exact:
     def round(self, place: str, grid: str, value: Tensor) -> Tensor:
         return value
 
-    def matrix(self, p: Problem, name: str, expert: int, slot: int) -> Tensor:
-        """A base weight as the kernel uses it: [out, in], or one for each copy."""
-        return p.projections[name].dense(expert).to(self.dtype)
+    def matrices(self, p: Problem, name: str, expert: int, slot: int, back: bool) -> Iterator[Tensor]:
+        """A base weight as the kernel uses it, some rows at a time, for all copies or for each. `back` transposes."""
+        weight = p.projections[name].dense(expert).to(self.dtype)
+        yield weight.T if back else weight
 
     def multiply(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
         """`v·Mᵀ` for each group's `(v, M)`, joined along the pairs."""
@@ -111,9 +112,12 @@ class _Pairs:
         return ((e, slot, part) for (e, slot), part in zip(self.groups, value.split(self.sizes, 1), strict=True))
 
     def base(self, name: str, v: Tensor, back: bool = False) -> Tensor:
-        matrix = functools.partial(self.how.matrix, self.p, name)
-        parts = ((part, matrix(e, slot)) for e, slot, part in self.by_group(v))
-        return torch.cat([self.how.multiply([(part, each.mT if back else each)]) for part, each in parts], 1)
+        def product(expert: int, slot: int, part: Tensor) -> Tensor:
+            pieces = self.how.matrices(self.p, name, expert, slot, back)
+            products = [self.how.multiply([(part, each)]) for each in pieces]
+            return products[0] if len(products) == 1 else torch.cat(products, 2)
+
+        return torch.cat([product(*group) for group in self.by_group(v)], 1)
 
     def factor(self, stacked: Tensor, v: Tensor) -> Tensor:
         """Zeros for the pairs with no adapter."""

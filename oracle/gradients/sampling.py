@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moecheck import reference
 from moecheck.core.backward import OF_TOKENS, BackwardProblem
-from moecheck.core.chunks import GRADIENT_ELEMENTS
+from moecheck.core.chunks import GRADIENT_ELEMENTS, MOST_WITNESSED
 from moecheck.oracle.gradients.formula import Selection
 
 
@@ -26,7 +26,9 @@ def affordable(b: BackwardProblem, tokens: Tensor, experts: Tensor) -> Selection
     )
     costs = (pairs * width + weights)[experts] if p.rank or b.base_gradients else torch.zeros_like(experts)
     fits = (costs.cumsum(0) <= room) | ((costs > 0).cumsum(0) <= 1)
-    return Selection(tokens[: max(1, room // (p.top_k * width))].sort().values, experts[fits].sort().values)
+    return Selection(
+        tokens[: max(1, min(MOST_WITNESSED, room // (p.top_k * width)))].sort().values, experts[fits].sort().values
+    )
 
 
 def spread(count: int, device: torch.device) -> Tensor:

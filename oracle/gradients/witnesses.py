@@ -8,6 +8,7 @@ import functools
 import math
 import random
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.activation_steps import Step, run_steps
-from moecheck.core.chunks import WITNESSES
+from moecheck.core.chunks import BUDGET_ELEMENTS, WITNESSES
 from moecheck.core.problem import Problem
 from moecheck.oracle.gradients.formula import Exact, PullBack, differentiated
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract
@@ -24,7 +25,8 @@ from moecheck.oracle.witnesses import witness_dtype
 # An activation's input may be this many σ off, and lie across an edge that no witness crossed. There the slope jumps.
 # With a quarter of the jump as noise, such a crossing is a z of 4, which every limit allows.
 _REACH, _JUMP_SHARE = 6, 1 / 4
-_STOCK = 2**21
+_STOCK = 2**21  # normal deviates
+_LEAST_ROWS = 64  # of a weight that is rounded for each copy at once
 _NEAR_OVERFLOW = 0.9  # of the largest float16
 
 
@@ -49,17 +51,23 @@ class Witnesses(Exact):
             rounded.masked_fill_(value.abs() > largest, torch.inf)
         return rounded
 
-    def matrix(self, p: Problem, name: str, expert: int, slot: int) -> Tensor:
-        q, weight = p.projections[name], super().matrix(p, name, expert, slot)
+    def matrices(self, p: Problem, name: str, expert: int, slot: int, back: bool) -> Iterator[Tensor]:
+        q, (weight,), place, delta = p.projections[name], super().matrices(p, name, expert, slot, back), "", None
         if self.contract.declares("weight") and q.storage.is_quantized:
-            weight = self.round("weight", f"{name}.weight", weight[None])
+            place = "weight"
         elif self.contract.declares("decoded") and q.storage.is_decoded_first:
-            weight = self.round("decoded", f"{name}.weight", weight[None])
+            place = "decoded"
         if self.merges and slot >= 0 and q.lora_a is not None and q.lora_b is not None:
-            delta = (q.lora_b[slot, expert].to(self.dtype) @ q.lora_a[slot, expert].to(self.dtype))[None]
-            merged = weight + self.round("merged_weight", f"{name}.delta", delta)
-            weight = self.round("merged_weight", f"{name}.merged", merged) - delta
-        return weight
+            delta = q.lora_b[slot, expert].to(self.dtype) @ q.lora_a[slot, expert].to(self.dtype)
+            delta = delta.T if back else delta
+        affordable = BUDGET_ELEMENTS[self._device.type] // (self.copies * weight.shape[1])
+        step = max(_LEAST_ROWS, affordable) if place or delta is not None else len(weight)
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+            piece = self.round(place, f"{name}.weight", weight[None, rows]) if place else weight[rows]
+            if delta is not None:
+                merged = piece + self.round("merged_weight", f"{name}.delta", delta[None, rows])
+                piece = self.round("merged_weight", f"{name}.merged", merged) - delta[rows]
+            yield piece
 
     def multiply(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
         squares = [v[:1].square() @ (matrix if matrix.ndim == 2 else matrix[0]).square().T for v, matrix in parts]
