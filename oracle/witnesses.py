@@ -109,14 +109,17 @@ class Witnesses(Arithmetic):
     def _rare_flips(self, rule: InputQuantization, v: Tensor, coded: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
         """For those that may be in none of the copies: the variance of single codes, and the noise of whole groups.
 
-        Under its next scale a group has other codes too, which may flip in turn. So it gets twice the share.
+        Under its next scale a group has other codes too, which may flip in turn. So it gets twice the share. A float
+        scale that is off moves all of its group's values at once, so the flips that it causes come together.
         """
         doubt, amax = self.contract.scaling_doubt, rule.amax(v)
         scales, together = codes.scales_within(rule, v, _REACH * sigma, _REACH, doubt), v.new_zeros(())
-        if rule.scaling not in ("float", "static"):
+        is_rounded = rule.scaling not in ("float", "static")
+        if rule.scaling != "static":
+            share = codes.RARE_FLIP * (1 + is_rounded)
             for side, change in enumerate(rule.encode(v, scales) * scales - coded):
-                together = together + self._keyed_normal(f"scale {side}", amax) * change * (2 * codes.RARE_FLIP) ** 0.5
-            scales = rule.scales(amax)[None]
+                together = together + self._keyed_normal(f"scale {side}", amax) * change * share**0.5
+        scales = rule.scales(amax)[None] if is_rounded else scales
         reach = _REACH * (sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs())
         return codes.squared_swing(rule, v, coded, reach, scales) * codes.RARE_FLIP, together
 

@@ -12,7 +12,7 @@ from moecheck.fuzz.faults.catalog import as_target
 from moecheck.fuzz.faults.full_model import Full, FullStepwise
 from moecheck.fuzz.faults.quantizers import ByReciprocals, InTheDtypeOfX, OnLocalRows, WithFloors
 from moecheck.harness.run_case import run_case
-from moecheck.inputs.generate import calibrated
+from moecheck.inputs.generate import calibrated, later_call
 from moecheck.targets.stock import LINEAR
 
 every_rule = pytest.mark.parametrize("name", RULES)
@@ -166,3 +166,11 @@ def test_a_scale_that_another_ranks_loud_token_may_have_set_raises_no_alarm(devi
     case = replace(case, weight_format="int4", group_size=128, input_quantization="int8-tensor", seed=32435)
     case = replace(case, values="loud_token", split=Split(2, 2, (0, 1, 0, 1), sharded_adapters=True))
     assert run_case(case, as_target(OnLocalRows), device).status == "inconclusive"
+
+
+def test_two_codes_that_one_scale_flips_together_raise_no_alarm():
+    """Two of token 43's values lie 0.2% from a boundary, and the kernel's largest value is that much too small."""
+    case = Case(128, 32, 32, 1, 1, "float16", "mxfp8", "situ", ranks=(15,) * 8, seed=50715, calls=(64,))
+    case = replace(case, activation_parameters=(2.5, 6.0), input_quantization="fnuz-token")
+    p = later_call(case, build(case), 0)
+    assert judge(p, FullStepwise(p)(p))
