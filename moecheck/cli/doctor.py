@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
@@ -86,11 +87,12 @@ def _self_test(device: "torch.device") -> bool:
 
 def _try(name: str, device: "torch.device") -> str:
     """Built-in targets run in this process, which saves starting one for each. Any other might end it."""
+    from moecheck.harness.autotuning import sweep
     from moecheck.harness.loading import is_built_in, load_target, require_device
     from moecheck.harness.run_case import run_case
 
     if is_built_in(name):
-        target = load_target(name)
+        target, sweep().first_config_only = load_target(name), True
         require_device(target, "it", device.type)
         result, notes = run_case(_small_case(target.supports), target, device), getattr(target, "notes", ())
     else:
@@ -101,4 +103,4 @@ def _try(name: str, device: "torch.device") -> str:
 
 def _small_case(supports: Supports) -> Case:
     cases = moved_standard_cases(standard_cases(supports.stage), Pins(), supports)
-    return next((case for case in cases if not supports.refusal(case)), _PLAIN)
+    return next((replace(case, relations=False) for case in cases if not supports.refusal(case)), _PLAIN)

@@ -33,6 +33,7 @@ class Sweep:
         self.on_new_round: Callable[[], None] = lambda: None
         self.on_tactic: Callable[[str], None] = lambda name: None  # as one begins, and with no name as it ends
         self.may_rotate = False
+        self.first_config_only = False  # to see whether a target runs at all
         self.in_round: dict[str, list[str]] = defaultdict(list)  # the configs that each kernel ran with
         self._active = self._interpreted = False
         self._round: int | None = None  # None: the autotuner chooses
@@ -44,7 +45,7 @@ class Sweep:
     def rounds(self, case_id: str) -> Generator[None, None, None]:
         """One round for a target that tunes nothing. On a GPU the first is the autotuner's own, whose trial launches
         can go wrong too; in the interpreter the last imitates those. Whoever stops early has found that round wrong."""
-        self._active, self._round, self._rounds, self._has_new = True, None, 0, False
+        self._active, self._round, self._rounds, self._has_new = True, 0 if self.first_config_only else None, 0, False
         done: set[int | None] = set()
         try:
             while True:
@@ -75,6 +76,8 @@ class Sweep:
         """The interpreter would take hours over a hundred configs for every case. So once each has been judged, a
         case takes the first and a few that its id chooses."""
         numbers = sorted(range(self._rounds), key=lambda number: (number != 0, number != self._suspect))
+        if self.first_config_only:
+            return []
         if not self._interpreted or not numbers:
             return numbers
         if not self.may_rotate or self._has_new:
