@@ -128,6 +128,13 @@ def test_faults_compares_the_rules(moecheck):
     assert "FlashAttention" in done.stdout
 
 
+def test_faults_compares_the_rules_for_gradients(moecheck):
+    arguments = ("--no-standard", "--cases", 2, "--correct-cases", 0, "--workers", 1)
+    done = moecheck("faults", "--backward", "--fault", "routing-weight-left-out", *arguments)
+    (row,) = (line.split() for line in done.stdout.splitlines() if line.startswith("routing-weight-left-out"))
+    assert (done.returncode, row[1:3], row[-1]) == (0, ["2", "100.0%"], "0.0%")
+
+
 def test_the_command_line_loads_without_torch():
     code = "import sys; from moecheck.cli import bench, check, doctor, exchange, faults, fuzz, report; "
     code += "import moecheck.reports.report; sys.exit('torch' in sys.modules)"

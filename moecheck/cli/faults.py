@@ -38,7 +38,7 @@ def faults(
     from moecheck.fuzz.faults import FAULTS, gradients
     from moecheck.system.device import pick_device
 
-    known, measure = (gradients.FAULTS, faults_report.measure_backward) if backward else (FAULTS, faults_report.measure)
+    known = gradients.FAULTS if backward else FAULTS
     if unknown := [name for name in fault or () if name not in known]:
         listing = "moecheck faults --list" + " --backward" * backward
         raise InputError(f"there is no fault {unknown[0]!r}; `{listing}` shows them")
@@ -48,5 +48,6 @@ def faults(
         return
     counts = cases, correct_cases, correct_cases // 8 if real_cases is None else real_cases
     faulty_seeds, correct_seeds, real_seeds = (range(seed, seed + count) for count in counts)
-    sound = measure(chosen, standard, faulty_seeds, correct_seeds, real_seeds, workers, pick_device(device))
+    work = faults_report.Work(chosen, standard, faulty_seeds, correct_seeds, real_seeds, backward)
+    sound = faults_report.measure(work, workers, pick_device(device))
     raise typer.Exit(0 if sound else 1)

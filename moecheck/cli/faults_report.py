@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,65 +35,41 @@ def describe(faults: Sequence[Fault]) -> None:
         say(f"{fault.name:<32}{fault.kind:<17}{fault.description} ({fault.report})")
 
 
-def measure(
-    faults: Sequence[Fault],
-    standard: bool,
-    seeds: range,
-    correct_seeds: range,
-    real_seeds: range,
-    workers: int,
-    device: torch.device,
-) -> bool:
+@dataclass(frozen=True)
+class Work:
+    """What to measure. A range of seeds may be empty."""
+
+    faults: Sequence[Fault]
+    standard: bool
+    seeds: range
+    correct_seeds: range
+    real_seeds: range
+    backward: bool
+
+
+def measure(work: Work, workers: int, device: torch.device) -> bool:
     """Print each table as it is done. False if a fault was missed or a correct kernel rejected."""
     say(f"device  {describe_device(device)}")
-    names = tuple(fault.name for fault in faults if measuring.runs_on(fault, device.type))
-    if others := [fault.name for fault in faults if fault.name not in names]:
+    faults = [fault for fault in work.faults if measuring.runs_on(fault, device.type)]
+    if others := [fault.name for fault in work.faults if fault not in faults]:
         say(f"not run, since they need another device, a huge case or adapter files: {', '.join(others)}", "yellow")
-    sound, on = True, str(device)
+    sound, on, names = True, str(device), tuple(fault.name for fault in faults)
+    kind, rules_table = (of_gradients, _gradient_rules_table) if work.backward else (measuring, _rules_table)
     with _pool(workers, on) as pool:
-        if standard:
-            results = _gather(pool, partial(_on_check_cases, device=on), names)
-            sound &= _standard_table(
-                {name: Detection.of(FAULTS[name], each) for name, each in zip(names, results, strict=True)}
-            )
-        if seeds:
-            found = _gather(pool, partial(measuring.on_random_case, names=names, device=on), seeds)
-            sound &= _rules_table([each for case in found for each in case], names, seeds)
-        if correct_seeds:
-            judged = _gather(pool, partial(measuring.on_correct_kernels, device=on), correct_seeds)
-            sound &= _false_alarm_table([each for case in judged for each in case], correct_seeds)
-        if real_seeds:
-            sound &= _on_real_kernels(pool, real_seeds, device)
-    say("\n`moecheck faults --backward` measures the same for gradients.", "dim")
-    return sound
-
-
-def measure_backward(
-    faults: Sequence[Fault],
-    standard: bool,
-    seeds: range,
-    correct_seeds: range,
-    real_seeds: range,
-    workers: int,
-    device: torch.device,
-) -> bool:
-    """As `measure`, for gradients."""
-    say(f"device  {describe_device(device)}")
-    names, sound, on = tuple(fault.name for fault in faults), True, str(device)
-    with _pool(workers, on) as pool:
-        if standard:
-            cases = small_check_cases(Trainer.supports, backward=True)
-            results = _gather(pool, partial(of_gradients.on_cases, cases=cases, device=on), names)
+        if work.standard:
+            results = _gather(pool, partial(_on_check_cases, device=on, backward=work.backward), names)
             detections = {each.name: Detection.of(each, own) for each, own in zip(faults, results, strict=True)}
-            sound &= _standard_table(detections, "check --backward")
-        if seeds:
-            found = _gather(pool, partial(of_gradients.on_random_case, names=names, device=on), seeds)
-            sound &= _gradient_rules_table([each for case in found for each in case], names, seeds)
-        if correct_seeds:
-            judged = _gather(pool, partial(of_gradients.on_correct_kernels, device=on), correct_seeds)
-            sound &= _false_alarm_table([each for case in judged for each in case], correct_seeds)
-        if real_seeds:
-            sound &= _on_real_kernels(pool, real_seeds, device, backward=True)
+            sound &= _standard_table(detections, "check" + " --backward" * work.backward)
+        if work.seeds:
+            found = _gather(pool, partial(kind.on_random_case, names=names, device=on), work.seeds)
+            sound &= rules_table([each for case in found for each in case], names, work.seeds)
+        if work.correct_seeds:
+            judged = _gather(pool, partial(kind.on_correct_kernels, device=on), work.correct_seeds)
+            sound &= _false_alarm_table([each for case in judged for each in case], work.correct_seeds)
+        if work.real_seeds:
+            sound &= _on_real_kernels(pool, work.real_seeds, device, work.backward)
+    if not work.backward:
+        say("\n`moecheck faults --backward` measures the same for gradients.", "dim")
     return sound
 
 
@@ -101,7 +78,7 @@ def _pool(workers: int, device: str) -> Executor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), measuring.start_worker, (device,))
 
 
-def _on_real_kernels(pool: Executor, seeds: range, device: torch.device, backward: bool = False) -> bool:
+def _on_real_kernels(pool: Executor, seeds: range, device: torch.device, backward: bool) -> bool:
     memory = MemoryBudget.of(device).limit
     work = partial(real_kernels.on_real_kernels, device=str(device), memory=memory, backward=backward)
     jobs = real_kernels.jobs(seeds, device.type, backward)
@@ -112,7 +89,9 @@ def _on_real_kernels(pool: Executor, seeds: range, device: torch.device, backwar
     return sound
 
 
-def _on_check_cases(name: str, device: str) -> list[Result]:
+def _on_check_cases(name: str, device: str, backward: bool) -> list[Result]:
+    if backward:
+        return of_gradients.on_cases(name, small_check_cases(Trainer.supports, backward=True), device)
     return measuring.on_cases(name, small_check_cases(FAULTS[name].layer.supports), device)
 
 
@@ -125,7 +104,7 @@ def _row(label: str, cells: Iterable[object], style: str = "") -> None:
     say(f"{label:<32}" + "".join(f"{cell!s:>15}" for cell in cells), style)
 
 
-def _standard_table(detections: dict[str, Detection], command: str = "check") -> bool:
+def _standard_table(detections: dict[str, Detection], command: str) -> bool:
     say(f"\nThe cases of `{command}`", "bold")
     _row("fault", ("cases failed", "cause named"), "dim")
     for name, found in detections.items():
