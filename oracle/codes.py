@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.input_quantization import InputQuantization
+from moecheck.oracle.rounding import Contract
 
 # A value d·σ from a boundary flips with probability Φ(−d): at most ½, 0.31 and 0.07 from 0, ½ and 1½ on. These shares
 # of the squared step add up to that over the whole range, where the mean of Φ(−d) is 0.8·σ for each boundary.
@@ -19,6 +20,10 @@ RARE_FLIP = _SHARES[3.5]
 # Of a row's norm. With a step Δ, the error of normal values has a correlation of about 2·exp(−2π²σ²/Δ²) with them: 0.3%
 # where it is half their size, and all of it soon after. Past that, what a finer scale keeps is signal and not noise.
 _MOST_LOST = 1 / 2
+_SUBNORMAL_STEP = 2.0**-24  # of float16
+_MOST_DOUBT = 1 / 6  # so that a scale stays above zero within any reach
+
+Doubt = Tensor | float  # a relative σ
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,17 @@ class BatchScale(InputQuantization):
     is_bound: bool = False  # a kernel may have any smaller one, since it may see only a part of the batch
 
 
-def scale_doubt(rule: InputQuantization) -> float:
-    return rule.doubt if isinstance(rule, BatchScale) else 0.0
+def scaling_doubt(contract: Contract, rule: InputQuantization, v: Tensor) -> Doubt:
+    """The contract's. A scale that is kept in float16 may be subnormal, where the step is fixed."""
+    if contract.format_at("input_scaling") != torch.float16 or rule.has_power_of_two_scales:
+        return contract.scaling_doubt
+    _, scales = open_scales(rule, v)
+    return (_SUBNORMAL_STEP / 12**0.5 / scales).clamp(contract.scaling_doubt, _MOST_DOUBT)
+
+
+def scale_doubt(rule: InputQuantization, doubt: Doubt) -> Doubt:
+    """Of a scale that no `amax` moves. It is rounded as any other, which shows in every value that saturates."""
+    return (rule.doubt if isinstance(rule, BatchScale) else 0.0) + (doubt if rule.scaling == "static" else 0.0)
 
 
 def least_scale(rule: InputQuantization) -> float:
@@ -54,11 +68,11 @@ def largest_change(rule: InputQuantization, v: Tensor, scales: Tensor) -> Tensor
     return torch.maximum(v.abs(), scales * grid.least_normal) * 2.0 ** (rule.truncates - grid.mantissa_bits - 1)
 
 
-def scales_within(rule: InputQuantization, v: Tensor, reach: Tensor, sigmas: float, doubt: float) -> Tensor:
+def scales_within(rule: InputQuantization, v: Tensor, reach: Tensor, sigmas: float, doubt: Doubt) -> Tensor:
     """[2, pairs, 1, in or 1]: the lowest and the highest, if each value is off by up to `reach`."""
     signs = v.new_tensor([-1, 1])[:, None, None, None]
     amax = rule.amax((v.abs() + signs * reach).clamp_(min=0)) * (1 + signs * sigmas * doubt)
-    return rule.scales(amax) * (1 + signs * sigmas * scale_doubt(rule)).clamp(min=0)
+    return rule.scales(amax) * (1 + signs * sigmas * scale_doubt(rule, doubt)).clamp(min=0)
 
 
 def squared_swing(rule: InputQuantization, v: Tensor, coded: Tensor, reach: Tensor, scales: Tensor) -> Tensor:
@@ -67,7 +81,7 @@ def squared_swing(rule: InputQuantization, v: Tensor, coded: Tensor, reach: Tens
     return (rule.encode(ends, scales) * scales - coded).square_().amax((0, 1))
 
 
-def flip_variance(rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: float) -> Tensor:
+def flip_variance(rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt) -> Tensor:
     """Of what a kernel makes of `v`, around `coded`. `doubt` is the relative σ of its scale and of its division."""
     sigma = variance.sqrt()
     own = sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs()  # by those, division is exact

@@ -99,9 +99,9 @@ class Witnesses(Arithmetic):
 
     def _quantized(self, rule: InputQuantization, v: Tensor, exact: Tensor, is_open: Tensor, other: Tensor) -> Tensor:
         """With the `other` scales where the rule leaves them open. A kernel may break all exact ties the same way."""
-        doubt, common = self.contract.scaling_doubt, self._normal("scales", self.copies, 1)
+        doubt, common = codes.scaling_doubt(self.contract, rule, exact), self._normal("scales", self.copies, 1)
         amax = rule.amax(v) * (1 + doubt * (common + self._keyed_normal("amax", rule.amax(exact))) / 2**0.5)
-        scales = torch.where(is_open, other, rule.scales(amax) * (1 + codes.scale_doubt(rule) * common))
+        scales = torch.where(is_open, other, rule.scales(amax) * (1 + codes.scale_doubt(rule, doubt) * common))
         if not rule.has_power_of_two_scales:
             v = v * (1 + doubt * (self._keyed_normal("quotient", exact) - common) / 2**0.5)
         return rule.encode(v, scales).mul_(scales)
@@ -112,7 +112,7 @@ class Witnesses(Arithmetic):
         Under its next scale a group has other codes too, which may flip in turn. So it gets twice the share. A float
         scale that is off moves all of its group's values at once, so the flips that it causes come together.
         """
-        doubt, amax = self.contract.scaling_doubt, rule.amax(v)
+        doubt, amax = codes.scaling_doubt(self.contract, rule, v), rule.amax(v)
         scales, together = codes.scales_within(rule, v, _REACH * sigma, _REACH, doubt), v.new_zeros(())
         is_rounded = rule.scaling not in ("float", "static")
         if rule.scaling != "static":

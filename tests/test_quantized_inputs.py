@@ -174,3 +174,9 @@ def test_two_codes_that_one_scale_flips_together_raise_no_alarm():
     case = replace(case, activation_parameters=(2.5, 6.0), input_quantization="fnuz-token")
     p = later_call(case, build(case), 0)
     assert judge(p, FullStepwise(p)(p))
+
+
+@pytest.mark.parametrize("activation", ["swiglu_step", "gelu_tanh_no_mul"])  # with the second, most values saturate
+def test_a_scale_that_is_subnormal_in_float16_raises_no_alarm_if_that_is_declared(activation, device):
+    case = Case(63, 32, 63, 1, 1, "float16", activation=activation, values="faint", input_quantization="fnuz-static")
+    assert run_case(replace(case, seed=19514), as_target(InTheDtypeOfX), device).status == "pass"

@@ -88,6 +88,10 @@ def _layer(matmul: Matmul, activate: Activate, p: Problem) -> Tensor:
 
 
 def _linear(v: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    if (
+        v.is_cpu and v.dtype == torch.bfloat16 and (lacking := -v.shape[1] % 32)
+    ):  # see docs/bugs.md: there torch's own matmul may spread a NaN
+        v, weights = (torch.nn.functional.pad(each, (0, lacking)) for each in (v, weights))
     return torch.cat([torch.nn.functional.linear(*each) for each in zip(v.split(counts), weights, strict=True)])
 
 
