@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +57,42 @@ def test_a_loop_variable_is_a_tensor_of_the_type_of_its_bounds(device):
             tl.store(out + 7, tl.sum(tl.arange(0, j)))
 
     assert result_of(kernel, device, 3) == [2**41, -(2**31), 2**31, -1, -1, 1, 6, 1]
+
+
+NOTHING, THREE = tl.constexpr(None), tl.constexpr(3)
+
+
+def test_a_global_constexpr_is_its_value(device):
+    @triton.jit
+    def kernel(out):
+        tl.store(out, 1 if NOTHING is None else 2)
+        tl.store(out + 1, 1 if NOTHING is not None else 2)
+        tl.store(out + 2, 128 % THREE)
+        tl.store(out + 3, 1 << THREE)
+        tl.store(out + 4, 128 >> THREE)
+        tl.store(out + 5, 6 & THREE)
+        tl.store(out + 6, 6 | THREE)
+        tl.store(out + 7, 6 ^ THREE)
+
+    assert result_of(kernel, device) == [1, 2, 2, 8, 16, 2, 7, 5]
+
+
+def test_a_list_adds_to_a_shape(device):
+    @triton.jit
+    def kernel(out):
+        places = tl.arange(0, 4)
+        tl.store(out + places[None, :], tl.full([1] + places.shape, 7, tl.int64))  # noqa: RUF005
+
+    assert result_of(kernel, device, size=4) == [7] * 4
+
+
+def test_a_kernel_whose_source_was_edited_runs_as_edited(device):
+    @triton.jit
+    def kernel(out):
+        tl.store(out, 1234)
+
+    kernel._unsafe_update_src(kernel.src.replace("1234", "5678"))
+    assert result_of(kernel, device, size=1) == [5678]
 
 
 def test_an_argument_has_its_declared_type(device):
@@ -398,3 +435,13 @@ def test_a_bug_stays_an_error_and_shows_the_kernels_lines():
         ("kernel", "tl.store(out + positions(), 0)"),
         ("positions", "return tl.arange(0, 3)"),
     ]
+
+
+def test_a_pointer_that_is_no_tensor_is_named():
+    @triton.jit
+    def kernel(out):
+        tl.store(out, 1)
+
+    out = torch.zeros(1)
+    with pytest.raises(interpreter.CannotInterpret, match=r"an argument \(out\) that is not a torch tensor"):
+        kernel[(1,)](SimpleNamespace(data_ptr=out.data_ptr, dtype=out.dtype, device=out.device))

@@ -58,8 +58,10 @@ def _device_types(arguments: Iterable[Any]) -> Iterator[str]:
 
 
 @functools.cache
-def _interpreted(function: Callable[..., Any]) -> Any:
-    return stock.InterpretedFunction(function)
+def _interpreted(function: Callable[..., Any], source: str) -> Any:
+    kernel = stock.InterpretedFunction(function)
+    kernel.src = source
+    return kernel
 
 
 def _launch(original: Callable[..., Any], kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +71,7 @@ def _launch(original: Callable[..., Any], kernel: JITFunction, /, *args: Any, **
         raise cannot_interpret("a Gluon kernel", _definition(kernel.fn))
     for hook in kernel.pre_run_hooks:
         hook(*args, **{name: value for name, value in kwargs.items() if name not in ("grid", "warmup")})
-    return _interpreted(kernel.fn).run(*args, **kwargs)
+    return _interpreted(kernel.fn, kernel.src).run(*args, **kwargs)
 
 
 def _definition(function: Callable[..., Any]) -> str:
@@ -78,6 +80,9 @@ def _definition(function: Callable[..., Any]) -> str:
 
 def _execute(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     arguments = _bound_arguments(executor, args, kwargs)
+    for name, value in arguments.items():
+        if hasattr(value, "data_ptr") and not isinstance(stock._unwrap_tensor(value), torch.Tensor):
+            raise cannot_interpret(f"an argument ({name}) that is not a torch tensor", _definition(executor.fn))
     # A grid function gets the launch's own arguments. The stock code would give it the kernel's, as pointers.
     executor.grid = tuple(executor.grid(arguments) if callable(executor.grid) else executor.grid)
     if kwargs.get("launch_cooperative_grid") and math.prod(executor.grid) > 1:  # programs run one after another
@@ -118,6 +123,7 @@ def _interpreted_language() -> Iterator[None]:
     try:
         scope.set_attr(stock, "_patch_lang", lambda _: stock._LangPatchScope())
         shapes.patch(scope.set_attr)
+        syntax.add_reflected_operators(scope.set_attr)
         for language in (tl, tl.core):
             scope.set_attr(language, "range", syntax.tensor_range)
             scope.set_attr(language, "static_range", syntax.static_range)
@@ -136,7 +142,7 @@ def _interpreted_language() -> Iterator[None]:
 
 
 def _call_inside_kernel(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return rewritten(kernel.fn)(*args, **kwargs)
+    return rewritten(kernel)(*args, **kwargs)
 
 
 def _call_as_method(tensor: tl.tensor, kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:

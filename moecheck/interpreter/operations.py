@@ -55,5 +55,5 @@ def _reduce(original: Callable[..., Any], ops: Any, tensors: tuple[tl.tensor, ..
 
 
 def _with_rewritten_function(original: Callable[..., Any], ops: Any, tensors: tuple[tl.tensor, ...]) -> Any:
-    ops.combine_fn = types.SimpleNamespace(fn=rewritten(ops.combine_fn.fn))
+    ops.combine_fn = types.SimpleNamespace(fn=rewritten(ops.combine_fn))
     return original(ops, tensors)

@@ -22,14 +22,24 @@ _SYNTAX = "_moecheck_syntax"  # a variable of the closure, so that the kernel's 
 
 
 def install() -> None:
-    stock.InterpretedFunction.rewrite = lambda kernel: rewritten(kernel.fn)
+    stock.InterpretedFunction.rewrite = rewritten
+
+
+def rewritten(kernel: Any) -> Callable[..., Any]:
+    """The compiler reads `kernel.src`, which is not the text of its file if the kernel was generated or edited."""
+    return _rewritten(kernel.fn, getattr(kernel, "src", None))
 
 
 @functools.cache
-def rewritten(function: Any) -> Callable[..., Any]:
+def _rewritten(function: Any, source: str | None) -> Callable[..., Any]:
     try:
         lines, first_line = inspect.getsourcelines(function)
-    except OSError:  # made at run time, with no source
+    except OSError:  # made at run time, with no file
+        lines, first_line = [], 1
+    if source:
+        decorators = next((at for at, line in enumerate(lines) if line.lstrip().startswith("def ")), 0)
+        lines, first_line = source.splitlines(keepends=True), function.__code__.co_firstlineno + decorators
+    if not lines:
         return function
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     cells[_SYNTAX] = types.CellType(syntax)
@@ -45,8 +55,12 @@ def rewritten(function: Any) -> Callable[..., Any]:
     code = _inner_code(outer, definition.name).replace(co_name=function.__name__)
 
     closure = tuple(cells[name] for name in code.co_freevars)
-    result = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-    result.__kwdefaults__, result.__annotations__ = function.__kwdefaults__, function.__annotations__
+    result = types.FunctionType(code, function.__globals__, function.__name__, closure=closure)
+    parameters = inspect.signature(function).parameters.values()  # a generated kernel's are only in its signature
+    defaulted = [each for each in parameters if each.default is not each.empty]
+    result.__defaults__ = tuple(each.default for each in defaulted if each.kind != each.KEYWORD_ONLY)
+    result.__kwdefaults__ = {each.name: each.default for each in defaulted if each.kind == each.KEYWORD_ONLY}
+    result.__annotations__ = {each.name: each.annotation for each in parameters if each.annotation is not each.empty}
     return result
 
 
@@ -75,6 +89,12 @@ def _call(helper: str, *arguments: ast.expr) -> ast.Call:
 def _deferred(expression: ast.expr) -> ast.Lambda:
     no_parameters = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
     return ast.copy_location(ast.Lambda(no_parameters, expression), expression)
+
+
+def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.Compare:
+    if isinstance(op, ast.Is | ast.IsNot):  # to the compiler, `tl.constexpr(None) is None`
+        left, right = _call("unwrapped", left), _call("unwrapped", right)
+    return ast.Compare(left, [op], [right])
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -122,11 +142,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if len(node.ops) == 1:
-            return node
         links = zip(node.ops, itertools.pairwise([node.left, *node.comparators]), strict=True)
-        comparisons = [ast.copy_location(ast.Compare(left, [op], [right]), node) for op, (left, right) in links]
-        return _call("both", *map(_deferred, comparisons))
+        comparisons = [ast.copy_location(_comparison(left, op, right), node) for op, (left, right) in links]
+        return comparisons[0] if len(comparisons) == 1 else _call("both", *map(_deferred, comparisons))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)

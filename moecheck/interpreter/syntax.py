@@ -3,6 +3,7 @@
 import builtins
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,19 @@ from triton.runtime.interpreter import interpreter_semantic as semantic
 from moecheck.interpreter.location import cannot_interpret
 
 Deferred = Callable[[], Any]
+unwrapped = _unwrap_if_constexpr
+
+
+def add_reflected_operators(set_attr: Callable[[Any, str, Any], None]) -> None:
+    """To the compiler, the left sides of `128 % BLOCK` and `[1] + x.shape` have Triton's types too, but not here."""
+    set_attr(tl.tuple, "__radd__", lambda right, left: tl.tuple([*left, *right]))
+    for name in ("mod", "and", "or", "xor", "lshift", "rshift"):
+        operation = getattr(operator, f"__{name}__")
+        set_attr(tl.constexpr, f"__r{name}__", functools.partialmethod(_reflected, operation))
+
+
+def _reflected(right: tl.constexpr, operation: Callable[[Any, Any], Any], left: Any) -> tl.constexpr:
+    return tl.constexpr(operation(left, right.value))
 
 
 def assigned(value: Any) -> Any:
