@@ -79,9 +79,9 @@ def test_triton_kernels_is_told_from_its_namesake(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(InputError, match="an unrelated project of the same name"):
         ogs_library.locate()
-    for folder in (tmp_path / "vllm/third_party/triton_kernels", tmp_path / "triton_kernels"):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "matmul_ogs.py").touch()
+    for place, matmul in (("vllm/third_party", "matmul_ogs"), (".", "matmul")):
+        folder = tmp_path / place / "triton_kernels"
+        (folder / f"{matmul}_details").mkdir(parents=True)
         assert ogs_library.locate()[0] == folder
 
 
@@ -110,11 +110,11 @@ def test_a_bug_edited_into_vllms_lora_kernel_is_caught_without_a_gpu(moecheck, t
 
 
 MXFP4 = Case(9, 160, 96, 4, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True)
+PLAIN = Case(9, 36, 96, 4, 2, bias=True, negative_ids=True, local_experts=(2, 0))
 
 
 @needs_vllm
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", [MXFP4, replace(MXFP4, weight_format="plain", activation="silu", hidden=36)], ids=str)
+@pytest.mark.parametrize("case", [pytest.param(MXFP4, marks=pytest.mark.gpu), PLAIN], ids=str)
 def test_triton_kernels_fused_and_unfused_agree_with_zero_adapters(case, device):
     p = build(replace(case, ranks=(8,)), device)
     zero = p.with_projections(lambda _, q: replace(q, lora_b=torch.zeros_like(q.lora_b)))

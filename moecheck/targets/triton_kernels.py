@@ -3,6 +3,8 @@
 import functools
 from dataclasses import replace
 
+import torch
+
 from moecheck.core.case import INDEX_LAYOUTS
 from moecheck.core.precision import Precision
 from moecheck.core.supports import Supports
@@ -11,7 +13,9 @@ from moecheck.harness.memory_estimate import usual_need
 from moecheck.optimized import MAX_EXPERTS, ogs, supports
 from moecheck.optimized.ogs import library
 
-_NOTES, _SOURCE = library.load(), str(library.locate()[0] / "__init__.py")
+_NOT_SWIZZLED = "without a GPU, MXFP4 is not swizzled, so Hopper's way of decoding it does not run"
+_NOTES = library.load() if torch.cuda.is_available() else (*library.load(), _NOT_SWIZZLED)
+_SOURCE = str(library.locate()[0] / "__init__.py")
 _MEMORY = functools.partial(usual_need, copies=5)  # padding, joining and swizzling each make one or two
 _SUPPORTS = Supports(
     dtypes=("bfloat16", "float16"),
@@ -28,7 +32,6 @@ FUSED = PreparedTarget(
     memory=_MEMORY,
     notes=_NOTES,
     source=_SOURCE,
-    devices=("cuda",),
 )
 UNFUSED = PreparedTarget(
     ogs.UnfusedLayer,
@@ -37,5 +40,4 @@ UNFUSED = PreparedTarget(
     memory=_MEMORY,
     notes=_NOTES,
     source=_SOURCE,
-    devices=("cuda",),
 )

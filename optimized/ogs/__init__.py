@@ -1,4 +1,4 @@
-"""A second back end: the base matmuls are `matmul_ogs` of Triton's own triton_kernels, and the adapters are ours."""
+"""A second back end: the base matmuls are those of Triton's own triton_kernels, and the adapters are ours."""
 
 from moecheck.optimized.ogs.layer import FusedLayer, UnfusedLayer
 

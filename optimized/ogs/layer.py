@@ -1,4 +1,4 @@
-"""The layer on `matmul_ogs`: fused as the library intends, or opened at the two places where adapters enter."""
+"""The layer on triton_kernels: fused as the library intends, or opened at the two places where adapters enter."""
 
 from dataclasses import replace
 

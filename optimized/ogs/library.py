@@ -12,6 +12,7 @@ _HOW = (
     "Install vLLM, which holds a copy, or "
     "`pip install 'git+https://github.com/triton-lang/triton@v3.6.0#subdirectory=python/triton_kernels'`"
 )
+_MATMULS = ("matmul_ogs", "matmul")  # the module of Triton 3.5 and 3.6, and that of later ones
 _NAMESAKE = "the PyPI package triton-kernels is installed, which is an unrelated project of the same name"
 
 
@@ -20,13 +21,11 @@ def locate() -> tuple[Path, list[str]]:
     installed, vllm = _folder_of(NAME), _folder_of("vllm")
     remarks: list[str] = []
     for folder in filter(None, (installed, vllm and vllm / "third_party" / NAME)):
-        if (folder / "matmul_ogs.py").is_file():
+        if _matmul_in(folder):
             return folder, remarks
-        if (folder / "matmul_details").is_dir():
-            remarks.append(f"{folder} is from Triton 3.7 or later, whose `matmul` is not supported")
-        elif folder == installed:
+        if folder == installed:
             remarks.append(f"{_NAMESAKE} (`pip uninstall triton-kernels`)")
-    raise InputError("; ".join([f"{NAME} with matmul_ogs was not found", *remarks]) + f". {_HOW}")
+    raise InputError("; ".join([f"{NAME} was not found", *remarks]) + f". {_HOW}")
 
 
 @functools.cache
@@ -39,7 +38,17 @@ def load() -> tuple[str, ...]:
         assert spec.loader is not None
         sys.modules[NAME] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[NAME])
-    return f"{NAME} in {folder}", *remarks
+    return f"{NAME} with {matmul_name()} in {folder}", *remarks
+
+
+@functools.cache
+def matmul_name() -> str:
+    """Of its matmul, and of the module that has it."""
+    return _matmul_in(locate()[0])
+
+
+def _matmul_in(folder: Path) -> str:
+    return next((name for name in _MATMULS if (folder / f"{name}_details").is_dir()), "")
 
 
 def _folder_of(package: str) -> Path | None:

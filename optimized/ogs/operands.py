@@ -1,4 +1,4 @@
-"""Weights and routing as `matmul_ogs` takes them, in the interfaces of Triton 3.5 and 3.6."""
+"""Weights and routing as triton_kernels takes them: for `matmul_ogs` of Triton 3.5 and 3.6, and the later `matmul`."""
 
 import importlib
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.errors import Unsupported
+from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
 from moecheck.core.problem import Problem, Projection
 from moecheck.optimized.kernels.activate import activate
 from moecheck.optimized.ogs import library
@@ -20,6 +21,10 @@ def part(name: str) -> Any:
     return importlib.import_module(f"{library.NAME}.{name}")
 
 
+def _is_ogs() -> bool:
+    return library.matmul_name() == "matmul_ogs"
+
+
 class Operand(NamedTuple):
     weight: Any  # [E, in, out]
     bias: Tensor | None  # float32
@@ -27,17 +32,25 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, q: Projection) -> "Operand":
-        bias, config = None if q.bias is None else q.bias.float(), part("matmul_ogs").PrecisionConfig
+        bias, config = None if q.bias is None else q.bias.float(), part(library.matmul_name()).PrecisionConfig
         if q.scales is None:
             return cls(q.weight.mT, bias, config())
-        tensors, layouts = part("tensor"), part("tensor_details.layout")
-        layout, options = layouts.make_default_matmul_mxfp4_w_layout(mx_axis=1)
-        weight = tensors.convert_layout(tensors.wrap_torch_tensor(q.weight.mT, dtype=tensors.FP4), layout, **options)
-        # The layout of the scales fixes the warps, and eight need a tile of 256 outputs.
-        warps = 8 if q.shape[1] > 128 else 4
-        layout, options = layouts.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=warps)
-        scales = tensors.convert_layout(tensors.wrap_torch_tensor(q.scales.mT), layout, **options)
-        return cls(weight, bias, config(weight_scale=scales))
+        weight, scales = q.weight.mT, q.scales.mT
+        if weight.is_cuda:  # the interpreter cannot run the inline PTX that reads these layouts
+            layouts, axis = part("tensor_details.layout"), 1 if _is_ogs() else -2
+            weight = _swizzled(weight, layouts.make_default_matmul_mxfp4_w_layout(axis), dtype=part("tensor").FP4)
+            # The layout of the scales fixes the warps, and eight need a tile of 256 outputs.
+            warps = 8 if q.shape[1] > 128 else 4
+            scales = _swizzled(scales, layouts.make_default_matmul_mxfp4_w_scale_layout(axis, num_warps=warps))
+        if _is_ogs():
+            return cls(weight, bias, config(weight_scale=scales))
+        return cls(weight, bias, config(b_mx_scale=scales, b_microblock_size=MXFP4_BLOCK))
+
+
+def _swizzled(values: Tensor, layout: Any, **wrapping: Any) -> Any:
+    """For `matmul_ogs`, a layout is a class and its arguments."""
+    tensors, (layout, options) = part("tensor"), layout if _is_ogs() else (layout, {})
+    return tensors.convert_layout(tensors.wrap_torch_tensor(values, **wrapping), layout, **options)
 
 
 class Routing(NamedTuple):
@@ -65,6 +78,8 @@ class Routing(NamedTuple):
 
     def matmul(self, v: Tensor, operand: Operand, k: int, gather: bool, scatter: bool, **options: Any) -> Tensor:
         """A gather reads row `pair // k` of `v`, and a scatter sums each `k` pairs. Else rows are in sorted order."""
+        if not _is_ogs():
+            return self._ragged_matmul(v, operand, k, gather, scatter, **options)
         ogs = part("matmul_ogs")
         return ogs.matmul_ogs(
             *(v, operand.weight, operand.bias),
@@ -74,6 +89,24 @@ class Routing(NamedTuple):
             operand.precision,
             **options,
         )
+
+    def _ragged_matmul(
+        self, v: Tensor, operand: Operand, k: int, gather: bool, scatter: bool, **options: Any
+    ) -> Tensor:
+        """Its scatter sums nothing, and leaves the rows of pairs that are not local unwritten."""
+        out = part("matmul").matmul(
+            *(v, operand.weight, operand.bias),
+            a_ragged_metadata=self.blocks,
+            gather_indx=self.pairs.clamp(min=0) // k if gather else None,
+            scatter_indx=self.pairs if scatter else None,
+            precision_config=operand.precision,
+            **options,
+        )
+        if not scatter or gather:
+            return out
+        by_token = out.unflatten(0, (-1, k))
+        is_local = (self.rows >= 0).view(-1, k, 1).expand_as(by_token)
+        return part("reduce").reduce(by_token, dim=1, mask=is_local)[0]
 
 
 @triton.jit
@@ -90,7 +123,8 @@ def _gelu(gate_up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 def fused_activation(f: Activation) -> Any:
     """On interleaved gate and up. The library brings gpt-oss's, and takes any other as a function."""
-    ogs, functions = part("matmul_ogs"), {"silu": _silu, "gelu": _gelu, "swiglu_oai": part("swiglu").swiglu_fn}
+    ogs = part(library.matmul_name())
+    functions = {"silu": _silu, "gelu": _gelu, "swiglu_oai": part("swiglu").swiglu_fn}
     if (function := functions.get(f.name)) is None:
         raise Unsupported(f"the fused layer has no {f.name}")
     if f.parameters.get("beta", 1) != 1:
