@@ -1,7 +1,10 @@
 """Small checkpoints with two adapters each, as transformers and PEFT write them."""
 
+import itertools
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
@@ -9,6 +12,7 @@ SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 3, "num_atten
 SIZES |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.125}
 CONFIGS = {
     "qwen3": lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=6, moe_intermediate_size=48, mlp_only_layers=[0]),
+    "qwen3, all sparse": lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=6, moe_intermediate_size=48),
     "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, num_local_experts=4, intermediate_size=48),
 }
 
@@ -27,3 +31,17 @@ def write(family, folder):
                 torch.nn.init.normal_(weight, std=0.1)
         adapted.save_pretrained(folder / name)
     return [str(folder / name) for name in ("model", "a", "b")]
+
+
+def write_by_expert(folder, rank):
+    """An adapter of the Qwen3 with factors for each expert, as PEFT writes for experts that are modules."""
+    config, tensors, generator = CONFIGS["qwen3"](), {}, torch.Generator().manual_seed(rank)
+    H, I = config.hidden_size, config.moe_intermediate_size
+    shapes = {"gate_proj": (I, H), "up_proj": (I, H), "down_proj": (H, I)}
+    for layer, expert, name in itertools.product((1, 2), range(config.num_experts), shapes):
+        module, (outputs, inputs) = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{name}", shapes[name]
+        tensors[f"{module}.lora_A.weight"] = torch.randn(rank, inputs, generator=generator) / 8
+        tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, rank, generator=generator) / 8
+    peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(shapes)).save_pretrained(folder)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)

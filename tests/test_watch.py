@@ -77,7 +77,7 @@ def wrong_kernel(model):
 @pytest.mark.parametrize(
     ("plant", "side", "words"),
     [
-        (not_loaded, "loader", "For gate and up and down, the engine holds no adapter."),
+        (not_loaded, "loader", "For gate, up and down, the engine holds no adapter."),
         (wrong_scale, "loader", "For down, the engine holds the adapter times 0.5."),
         (gate_and_up_swapped, "loader", "the weights with gate and up swapped"),
         (stale_slot, "loader", "/b."),

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from moecheck.engines.calls import CallResult
     from moecheck.engines.watching import Seen
 
-_ENGINES = ("transformers", "vllm")
+_ENGINES = ("transformers", "vllm", "sglang")
 _PROMPT = "A kernel is right only when every token, expert and adapter gives the answer that the formula gives."
 _DECADE = 8  # characters of the picture, which runs from a tenth of the budget to a thousand times it
 
@@ -38,7 +38,8 @@ def audit(
         str | None, Option(help="The engine's name for its experts' kernel, such as grouped_mm.")
     ] = None,
     engine_arg: Annotated[
-        list[str] | None, Option(help="NAME=VALUE for vLLM's LLM, such as enforce_eager=true. Repeatable.")
+        list[str] | None,
+        Option(help="NAME=VALUE for vLLM's LLM or SGLang's ServerArgs, such as enforce_eager=true. Repeatable."),
     ] = None,
     log_probs: Annotated[
         bool, Option(help="Also compare the whole model with transformers, if that fits into the host's memory.")
@@ -54,13 +55,16 @@ def audit(
             raise InputError(f"{option} must be one of {', '.join(known)}; got {value!r:.60}")
 
     arguments = dict(map(_engine_argument, engine_arg or ()))
-    if arguments and engine != "vllm":
-        raise InputError("--engine-arg is for --engine vllm")
+    if arguments and engine == "transformers":
+        raise InputError("--engine-arg is for --engine vllm or sglang")
+    if prompt and engine == "sglang":
+        raise InputError("--engine sglang runs the MoE layers alone, on seeded inputs, so it takes no --prompt")
 
     from moecheck.core.case_parts import AdapterFile
     from moecheck.core.dtypes import TORCH_DTYPES
     from moecheck.engines import transformers
     from moecheck.engines.files import ModelFiles
+    from moecheck.engines.sglang import serving as sglang
     from moecheck.engines.vllm import serving
     from moecheck.engines.watching import watch
     from moecheck.inputs.capture import tokenize
@@ -69,9 +73,14 @@ def audit(
 
     adapters = adapter or []
     ModelFiles(model, [AdapterFile(path, 0) for path in adapters])  # what cannot be judged is refused before loading
-    prompts = [tokenize(Checkpoint(model), text) for text in prompt or [_PROMPT]]
+    prompts = [] if engine == "sglang" else [tokenize(Checkpoint(model), text) for text in prompt or [_PROMPT]]
     folder = out or Path(tempfile.mkdtemp(prefix="moecheck-"))
-    if engine == "vllm":
+    run: Callable[[], Any]
+    if engine == "sglang":
+        arguments |= {"moe_runner_backend": back_end} if back_end else {}
+        network = sglang.load(model, adapters, TORCH_DTYPES[dtype], pick_device(device), arguments)
+        run = functools.partial(sglang.run, network, tokens)
+    elif engine == "vllm":
         arguments |= {"moe_backend": back_end} if back_end else {}
         network = serving.load(model, adapters, TORCH_DTYPES[dtype], max(map(len, prompts)), arguments)
         run, score = (functools.partial(each, network, adapters, prompts) for each in (serving.run, serving.log_probs))
@@ -81,7 +90,7 @@ def audit(
     with watch(network, model, adapters, folder, tokens, calls=(len(prompts) + 2) * (len(adapters) + 1)) as seen:
         run()
     _show(seen)
-    if log_probs:
+    if log_probs and prompts:
         _show_log_probs(score, model, adapters, prompts)
     status = 1 if seen.first_failure is not None else 0 if seen else 2
     say_outcome(status, str(seen))

@@ -41,8 +41,8 @@ def how_they_differ(held: Problem, p: Problem, slot: int, names: Sequence[str]) 
     by_words: dict[str, list[str]] = {}
     for name, words in found.items():
         by_words.setdefault(words, []).append(name)
-    sentences = [f"For {' and '.join(where)}, the engine holds {words}." for words, where in by_words.items() if words]
-    return " ".join(sentences)
+    listed = {words: " and ".join(where).replace(" and ", ", ", len(where) - 2) for words, where in by_words.items()}
+    return " ".join(f"For {where}, the engine holds {words}." for words, where in listed.items() if words)
 
 
 def _difference(held: Projection, name: str, p: Problem, slot: int, names: Sequence[str]) -> str:

@@ -17,6 +17,7 @@ from moecheck.engines import transformers
 from moecheck.engines.auditing import audit_call
 from moecheck.engines.calls import CallResult, EngineCall
 from moecheck.engines.files import ModelFiles
+from moecheck.engines.sglang import listening as sglang
 from moecheck.engines.vllm import listening as vllm
 from moecheck.oracle.verdict import name_indices
 
@@ -52,7 +53,7 @@ class Seen:
             status: sorted({each.layer for each in self.results if each.status == status}) for status in _STATUSES
         }
         if (first := self.first_failure) is not None:
-            others = f" So do layers {name_indices(layers['fail'][1:])}." * (len(layers["fail"]) > 1)
+            others = f" Later ones that fail: {name_indices(layers['fail'][1:])}." * (len(layers["fail"]) > 1)
             return f"Layer {first.layer} is the first to depart, in {first.back_end}: {_SIDES[first.side]}.{others}"
         judged = sum(each.status != "skip" for each in self.results)
         if self:
@@ -119,8 +120,10 @@ def watch(
 
     At most `calls` of each layer are judged, on at most `tokens` each. Failing calls are saved in the folder `out`.
     """
-    if not isinstance(model, torch.nn.Module) and not hasattr(model, "llm_engine"):
-        raise InputError(f"watch takes a transformers model or vLLM's LLM; got a {type(model).__name__}")
+    if not (isinstance(model, torch.nn.Module) or hasattr(model, "llm_engine") or sglang.is_sglang(model)):
+        raise InputError(
+            f"watch takes a transformers model, vLLM's LLM, or SGLang's ModelRunner; got a {type(model).__name__}"
+        )
     if isinstance(adapters, str | os.PathLike | AdapterFile):
         raise InputError("adapters is a list of folders, or a dict from the model's names for them to folders")
     if min(tokens, calls) < 1:
@@ -137,7 +140,8 @@ def watch(
     if isinstance(model, torch.nn.Module):
         listening = transformers.listening(model, names, auditor)
     else:
-        listening = vllm.listening(model, [each.path for each in files], auditor)
+        engine = sglang if sglang.is_sglang(model) else vllm
+        listening = engine.listening(model, [each.path for each in files], auditor)
     try:
         with listening:
             yield auditor.seen

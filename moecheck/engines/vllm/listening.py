@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.errors import InputError
-from moecheck.engines.calls import EngineCall, Listener
+from moecheck.engines.calls import EngineCall, Listener, adapter_numbers, refuse
 from moecheck.engines.vllm import graphs, holdings
 from moecheck.inputs.capture import layer_of
 from moecheck.targets.vllm.served import PRECISION, kernel_of, rules_of
@@ -26,7 +25,7 @@ class _Batch:
     """Which adapter each token of the current step asked for. It is taken from the requests, not from any slot."""
 
     def __init__(self, adapters: Sequence[str]) -> None:
-        self._numbers = {_place(path): number for number, path in enumerate(adapters)}
+        self._adapters = adapters
         self._paths: list[str | None] | None = None
 
     def note(self, requests: set[Any], mapping: Any) -> None:
@@ -36,17 +35,7 @@ class _Batch:
 
     def adapters(self, rows: int) -> list[int]:
         """The rows of a call that come after these are padding."""
-        paths = [None] * rows if self._paths is None else self._paths[:rows]
-        numbers: dict[str | None, int] = {None: -1}
-        for path in set(filter(None, paths)):
-            if _place(path) not in self._numbers:
-                raise InputError(f"a request has the adapter {path}, whose folder was not given")
-            numbers[path] = self._numbers[_place(path)]
-        return [numbers[path] for path in paths]
-
-
-def _place(path: str) -> str:
-    return str(Path(path).expanduser().resolve()) if Path(path).expanduser().exists() else path
+        return [-1] * rows if self._paths is None else adapter_numbers(self._paths[:rows], self._adapters)
 
 
 @contextlib.contextmanager
@@ -63,7 +52,7 @@ def listening(llm: Any, adapters: Sequence[str], listener: Listener) -> Iterator
 
     def on_replay(calls: list[graphs.Taken] | None) -> None:
         for layer in layers.values() if calls is None else ():
-            listener(layer, functools.partial(_refuse, _UNSEEN_REPLAY))
+            listener(layer, functools.partial(refuse, _UNSEEN_REPLAY))
         for taken in calls or ():
             on_call(taken, ", replayed from a CUDA graph")
 
@@ -80,7 +69,7 @@ def listening(llm: Any, adapters: Sequence[str], listener: Listener) -> Iterator
         hooks.enter_context(graphs.after_each_replay(on_replay))
         for experts, layer in layers.items():
             if experts.quant_method.is_monolithic:
-                listener(layer, functools.partial(_refuse, "its kernel routes by itself, and shows no routing"))
+                listener(layer, functools.partial(refuse, "its kernel routes by itself, and shows no routing"))
         yield
 
 
@@ -100,10 +89,6 @@ def _layers(model: Any) -> dict[Any, int]:
     if layers := {experts: layer for layer, experts in found if layer is not None}:
         return layers
     raise InputError(f"{type(model).__name__} has none of vLLM's routed experts")
-
-
-def _refuse(reason: str) -> EngineCall:
-    raise InputError(reason)
 
 
 def _call(layer: int, taken: graphs.Taken, batch: _Batch, slots: tuple[int | None, ...], how: str) -> EngineCall:

@@ -1,0 +1,1 @@
+"""Building SGLang's model and LoRA manager, and listening to its MoE layers."""
