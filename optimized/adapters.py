@@ -8,6 +8,7 @@ from moecheck.optimized.stages import shrink
 from moecheck.optimized.tiling import Tile
 
 RANK_MULTIPLE = 16  # one step of the tensor cores, and the multiple that Triton needs to widen its loads
+ALL_SLOTS = slice(None)
 
 
 class Adapters:
@@ -24,10 +25,10 @@ class Adapters:
         self._down_a = p.x.new_empty(L, E, self.rank, p.intermediate)
         self.b = {name: p.x.new_empty(L, E, q.shape[1], self.rank) for name, q in p.projections.items()}
 
-    def load(self, p: Problem) -> None:
-        a_buffers = (*self._input_a.chunk(self._firsts, dim=2), self._down_a)
+    def load(self, p: Problem, slots: slice = ALL_SLOTS) -> None:
+        a_buffers = (*self._input_a[slots].chunk(self._firsts, dim=2), self._down_a[slots])
         for (name, q), a in zip(p.projections.items(), a_buffers, strict=True):
-            b, b_values = self.b[name], q.lora_b
+            b, b_values = self.b[name][slots], q.lora_b
             if p.tp_group and b_values is not None:
                 if name == "down":
                     b = b.zero_().chunk(self._shards, 2)[p.tp_group.rank]

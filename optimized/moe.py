@@ -10,6 +10,7 @@ from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError, Unsupported
 from moecheck.core.problem import Problem
 from moecheck.optimized import cards
+from moecheck.optimized.adapters import ALL_SLOTS
 from moecheck.optimized.aligning import AlignOptions, check_indices
 from moecheck.optimized.hopper.compiling import Shape
 from moecheck.optimized.hopper.experts import HopperExperts, refusal
@@ -68,20 +69,31 @@ class MoELayer:
     def set_adapters(self, p: Problem) -> None:
         """Copy the adapters of `p` over those held, on the current stream."""
         self._check(p)
-        self._backend.load(p)
+        self._backend.load(p, ALL_SLOTS)
 
-    def __call__(self, p: Problem, tiling: Tiling | Shape | None = None) -> Tensor:
+    def set_slot(self, slot: int, p: Problem) -> None:
+        """Copy the one adapter of `p` into that slot, and leave the others."""
+        self._check(p)
+        if p.slots != 1 or not 0 <= slot < self._slots:
+            raise InputError(f"one adapter goes into one of {self._slots} slots; got {p.slots} for slot {slot}")
+        self._backend.load(p, slice(slot, slot + 1))
+
+    def __call__(self, p: Problem, tiling: Tiling | Shape | None = None, out: Tensor | None = None) -> Tensor:
         """The output for the tokens, routing, slots and expert map of `p`. Its weights are not read."""
         self._check(p)
+        if out is None:
+            out = p.x.new_empty(p.x.shape)
+        elif (out.shape, out.dtype, out.device) != (p.x.shape, p.x.dtype, p.x.device) or not out.is_contiguous():
+            raise InputError("out must be contiguous, with the shape, dtype and device of x")
         p = contiguous(p)
         of_shared = p.shared_layer()
         if not p.topk_ids.numel() or not p.local_experts:
-            return self._shared(of_shared) if self._shared and of_shared else p.x.new_zeros(p.x.shape)
+            return self._shared(of_shared, out=out) if self._shared and of_shared else out.zero_()
         with on_device(p.x.device):
             shared = self._shared._experts(of_shared, None)[1] if self._shared and of_shared else None
             weights = None if p.weight_on_input else p.topk_weights
             down = self._experts(p, tiling)[1]
-            return combine(down, p.topk_ids, weights, p.experts, p.expert_map, shared, early=self.kernels == "cuda")
+            return combine(down, p.topk_ids, weights, p.experts, p.expert_map, shared, self.kernels == "cuda", out)
 
     def intermediates(self, p: Problem) -> dict[str, Tensor]:
         """What passes between the launches, for diagnosis. Rows of pairs that are not local are unwritten."""

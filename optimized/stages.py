@@ -170,10 +170,11 @@ def combine(
     expert_map: Tensor | None,
     shared: Tensor | None = None,
     early: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The weighted sum over each token's local experts: [T·k, H] to [T, H]. `early` overlaps its launch, on Hopper."""
     (T, k), H = topk_ids.shape, outputs.shape[1]
-    out = outputs.new_empty(T, H)
+    out = outputs.new_empty(T, H) if out is None else out
     tokens, columns = (1, 1024) if cards.of(outputs.device) else (64, 256)
     combine_kernel[(triton.cdiv(T, tokens) * triton.cdiv(H, columns),)](
         *(outputs, topk_ids, weights, shared, expert_map, out, T, H, experts),

@@ -28,9 +28,9 @@ class TritonExperts:
         if self._adapters:
             self._matrices = {name: m._replace(lora_b=self._adapters.b[name]) for name, m in self._matrices.items()}
 
-    def load(self, p: Problem) -> None:
+    def load(self, p: Problem, slots: slice) -> None:
         if self._adapters:
-            self._adapters.load(p)
+            self._adapters.load(p, slots)
 
     def __call__(self, p: Problem, tiling: Tiling | None = None) -> tuple[Tensor, Tensor]:
         load, width = p.topk_ids.numel() / p.experts, max(p.hidden, p.intermediate)

@@ -1,10 +1,11 @@
 """Small checkpoints with two adapters each, as transformers and PEFT write them."""
 
 import itertools
+import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
@@ -13,7 +14,7 @@ SIZES |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range
 CONFIGS = {
     "qwen3": lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=6, moe_intermediate_size=48, mlp_only_layers=[0]),
     "qwen3, all sparse": lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=6, moe_intermediate_size=48),
-    "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, num_local_experts=4, intermediate_size=48),
+    "gpt-oss": lambda: transformers.GptOssConfig(**SIZES, num_local_experts=4, intermediate_size=96),
 }
 
 
@@ -45,3 +46,15 @@ def write_by_expert(folder, rank):
     peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(shapes)).save_pretrained(folder)
     save_file(tensors, folder / "adapter_model.safetensors")
     return str(folder)
+
+
+def to_mxfp4(folder):
+    """Give the gpt-oss in that folder other experts, in MXFP4."""
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(121, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        tensors[f"{name}_bias"] = torch.randn_like(tensors[f"{name}_bias"]) / 4
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))

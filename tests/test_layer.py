@@ -49,6 +49,33 @@ def test_room_can_be_reserved_before_any_adapter_is_loaded(device):
     assert judge(p, layer(p), PRECISION)
 
 
+@pytest.mark.parametrize("shared_a", [False, True])
+def test_slots_are_set_one_at_a_time_and_the_output_can_be_given(shared_a, device):
+    p, other = build(replace(CASE, tokens=9, shared_a=True), device), build(replace(CASE, shared_a=shared_a), device)
+    layer = MoELayer(p)
+
+    def of_slot_1(name, q):
+        return replace(q, lora_a=q.lora_a[1:2], lora_b=q.lora_b[1:2])
+
+    def with_slot_1(name, q):
+        a, b, new = q.lora_a.clone(), q.lora_b.clone(), other.projections[name]
+        a[1], b[1] = new.lora_a[1], -new.lora_b[1]
+        return replace(q, lora_a=a, lora_b=b)
+
+    changed = replace(p.with_projections(with_slot_1), shared_a=shared_a)
+    factors = {name: of_slot_1(name, q) for name, q in changed.projections.items()}
+    alone = replace(changed, **factors, slot_enabled=p.slot_enabled[:1])
+    layer.set_slot(1, alone)
+    out = torch.empty_like(p.x)
+    assert layer(changed, out=out) is out
+    assert judge(changed, out, PRECISION)
+    assert not judge(p, out, PRECISION)
+    with pytest.raises(InputError, match="one of 3 slots; got 1 for slot 3"):
+        layer.set_slot(3, alone)
+    with pytest.raises(InputError, match="out must be contiguous"):
+        layer(p, out=out.float())
+
+
 def test_int64_strided_and_absent_indices(device):
     p = build(replace(CASE, local_experts=(4, 0, 2)), device)
     ids = p.topk_ids.long().repeat_interleave(2, dim=1)[:, ::2]

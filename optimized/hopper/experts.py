@@ -78,8 +78,8 @@ class _Matmul:
         self._b = x.new_empty(slots, E, self._strips, rank // RANK_GROUP, 128 * RANK_GROUP)
         self.ranks = len(sides) * rank
 
-    def load(self, sides: Sequence[Projection]) -> None:
-        a, b = self._a.flatten(0, 1), self._b.flatten(0, 1)
+    def load(self, sides: Sequence[Projection], slots: slice) -> None:
+        a, b = self._a[slots].flatten(0, 1), self._b[slots].flatten(0, 1)
         for chunk in expert_chunks(len(a), a[:1].nbytes + b[:1].nbytes):
             n = len(a[chunk])
             a_sides = a.new_zeros(n, len(sides), self._rank, self._inputs)
@@ -105,12 +105,15 @@ class HopperExperts:
         self._mxfp4 = p.up.format == "mxfp4"
         self._matmuls = [_Matmul(sides, p.x, slots, self.rank) for sides in _sides(p)]
         self._shared_a = p.x.new_zeros(1, dtype=torch.bool)  # on the device, so that a captured graph follows it
+        self._has_one_a = [True] * slots
 
-    def load(self, p: Problem) -> None:
+    def load(self, p: Problem, slots: slice) -> None:
         if self.rank:
             for matmul, sides in zip(self._matmuls, _sides(p), strict=True):
-                matmul.load(sides)
-            self._shared_a.fill_(p.shared_a and p.gate is not None and p.gate.rank >= p.up.rank)
+                matmul.load(sides, slots)
+            has_one_a = p.gate is not None and (not p.rank or (p.shared_a and p.gate.rank >= p.up.rank))
+            self._has_one_a[slots] = [has_one_a] * len(self._has_one_a[slots])
+            self._shared_a.fill_(all(self._has_one_a))
 
     def __call__(self, p: Problem, shape: Shape | None = None) -> tuple[Tensor, Tensor]:
         if not has_activation(p.activation):

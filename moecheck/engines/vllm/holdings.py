@@ -16,6 +16,11 @@ from moecheck.targets.vllm.served import kernel_of
 _AS_LOADED = ("TritonExperts",)  # with their subclasses. Other back ends repack, and may keep the shapes
 
 
+def can_be_read(layer: Any) -> bool:
+    """Our own plugin packs the adapters too."""
+    return type(kernel_of(layer)).__name__ != "MoecheckExperts"
+
+
 def held_by(layer: Any, experts: Sequence[int], token: int) -> Held:
     """The adapter is the one in the slot that the kernel was told to use for that token."""
     return Held(_base(layer, list(experts)), _factors(layer, list(experts), token))

@@ -110,7 +110,7 @@ def _call(layer: int, taken: graphs.Taken, batch: _Batch, slots: tuple[int | Non
         topk_weights=taken.topk_weights[:T],
         adapters=adapters[:T],
         output=taken.output[:T, :H],
-        held=functools.partial(holdings.held_by, experts),
+        held=functools.partial(holdings.held_by, experts) if holdings.can_be_read(experts) else None,
         weight_on_input=experts.apply_router_weight_on_input,
         input_rules=rules_of(experts),
         slots=slots,

@@ -38,7 +38,8 @@ class Served:
         quantization = s["quantization_config"]
         with set_current_vllm_config(self.config), torch.no_grad():
             one_rank(x.device)
-            quantization = quantization and get_quantization_config("compressed-tensors").from_config(quantization)
+            if quantization:
+                quantization = get_quantization_config(quantization["quant_method"]).from_config(quantization)
             with x.device:
                 runner = FusedMoEFactory(
                     **s["layer"], params_dtype=x.dtype, quant_config=quantization, prefix="experts"

@@ -30,7 +30,9 @@ def kernel_of(layer: Any) -> Any:
 
 def rules_of(layer: Any) -> tuple[InputQuantization, InputQuantization] | None:
     """How its kernel quantizes x, and down's input."""
-    config = kernel_of(layer).quant_config
+    if hasattr(kernel := kernel_of(layer), "input_rules"):
+        return kernel.input_rules
+    config = kernel.quant_config
     if config.quant_dtype == torch.float8_e4m3fn and config.block_shape is not None:
         from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
