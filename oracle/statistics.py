@@ -12,6 +12,7 @@ FALSE_ALARM_RATE = 1e-6  # nominal, for one verdict
 _RATE = FALSE_ALARM_RATE / 7  # for elements, and for each of three kinds of group and three kinds of fit
 # A witness has about twelve roundings of like size. A kernel that orders its steps otherwise may have three more.
 _MODEL_ERROR = 1 / 4
+_LEAST_LENGTH = 1e-140  # of a direction. The squares of a shorter one underflow, and its length would come out as zero
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def fit_limits(scatter: Tensor, norms: Tensor, fits: int) -> Tensor:
 
     The floor keeps a lucky set of witnesses from promising less than half the budget.
     """
-    return student_limit(fits) * torch.maximum(scatter, norms / 2).clamp(min=1e-300)
+    return student_limit(fits) * torch.maximum(scatter, norms / 2).clamp(min=_LEAST_LENGTH)
 
 
 def student_limit(tests: int) -> float:

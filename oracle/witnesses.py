@@ -99,6 +99,10 @@ class Witnesses(Arithmetic):
 
     def _quantized(self, rule: InputQuantization, v: Tensor, exact: Tensor, is_open: Tensor, other: Tensor) -> Tensor:
         """With the `other` scales where the rule leaves them open. A kernel may break all exact ties the same way."""
+        if isinstance(rule, codes.BatchScale) and rule.is_bound:
+            # Under any smaller scale. One near the truth's would give a value of a few steps the truth's own code.
+            most = torch.minimum(codes.largest_change(rule, exact, rule.scales(exact)), exact.abs())
+            return v + self._keyed_normal("any scale", exact) * (most / 3**0.5)
         doubt, common = codes.scaling_doubt(self.contract, rule, exact), self._normal("scales", self.copies, 1)
         amax = rule.amax(v) * (1 + doubt * (common + self._keyed_normal("amax", rule.amax(exact))) / 2**0.5)
         scales = torch.where(is_open, other, rule.scales(amax) * (1 + codes.scale_doubt(rule, doubt) * common))

@@ -180,3 +180,20 @@ def test_two_codes_that_one_scale_flips_together_raise_no_alarm():
 def test_a_scale_that_is_subnormal_in_float16_raises_no_alarm_if_that_is_declared(activation, device):
     case = Case(63, 32, 63, 1, 1, "float16", activation=activation, values="faint", input_quantization="fnuz-static")
     assert run_case(replace(case, seed=19514), as_target(InTheDtypeOfX), device).status == "pass"
+
+
+@pytest.mark.parametrize("seed", [1, 4, 9])
+def test_a_ranks_finer_scale_for_values_of_a_few_steps_raises_no_alarm(seed, device):
+    case = Case(
+        13, 288, 4, 17, 5, "float16", activation="gelu_tanh", bias=True, ranks=(2,), assignment="last", seed=seed
+    )
+    case = replace(case, routing="hot", input_quantization="int8-tensor", split=Split(2, 2, sharded_adapters=True))
+    assert run_case(case, LINEAR, device).status == "pass"
+
+
+def test_an_expert_whose_share_is_too_small_to_square_raises_no_alarm():
+    """One of token 0's experts has a hidden value of 10⁻¹⁶³."""
+    ranks = (3, 8, 8, 8, 1, 3, 1, 4, 8, 1, 1, 4, 3, 8, 1, 1, 2, 3, 8, 8, 1, 8, 2, 4, 1, 3, 1, 8, 8, 4, 4)
+    case = Case(11, 63, 3, 8, 2, activation="swiglu_oai", ranks=ranks, values="loud_token", seed=24835)
+    p = build(replace(case, activation_parameters=(1.25, 2.5, 0.5), input_quantization="fp8-group", padded_tokens=True))
+    assert judge(p, LINEAR(p))
