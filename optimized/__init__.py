@@ -17,7 +17,7 @@ from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
 from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
-from moecheck.optimized.hopper.experts import ROW_MULTIPLE
+from moecheck.optimized.hopper.experts import ROW_MULTIPLE, USUAL_FORMATS
 from moecheck.optimized.hopper.fragments import packed_bytes
 from moecheck.optimized.limits import CURVES, FORMATS, TRAINED_FORMATS
 from moecheck.optimized.moe import MoELayer
@@ -52,9 +52,9 @@ def _memory(case: Case) -> int:
     weights = E * ((1 + case.gated) * I * (H + -H % MXFP4_DEPTH) + H * (I + -I % MXFP4_DEPTH)) * 17 // 32
     packed = (weights + min(5 * weights, 2**27)) * (case.weight_format == "mxfp4")
     adapters = (2 + case.gated) * case.slots * E * (H + I) * rank * item
-    suits_cuda = item == 2 and case.weight_format in ("plain", "mxfp4") and not (H % ROW_MULTIPLE or I % ROW_MULTIPLE)
+    suits_cuda = item == 2 and case.weight_format in USUAL_FORMATS and not (H % ROW_MULTIPLE or I % ROW_MULTIPLE)
     if suits_cuda and torch.cuda.is_available():
-        held = packed_bytes(E, H, I, case.gated, case.weight_format == "mxfp4", case.slots, rank)
+        held = packed_bytes(E, H, I, case.gated, case.weight_format, case.slots, rank)
         packing = max(min(5 * weights, 2**27) * (case.weight_format == "mxfp4"), min(held, 2**25))
         packed, adapters = max(packed + adapters, held + packing), 0
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))

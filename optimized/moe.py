@@ -13,7 +13,7 @@ from moecheck.optimized import cards
 from moecheck.optimized.adapters import ALL_SLOTS
 from moecheck.optimized.aligning import AlignOptions, check_indices
 from moecheck.optimized.hopper.compiling import Shape
-from moecheck.optimized.hopper.experts import HopperExperts, refusal
+from moecheck.optimized.hopper.experts import USUAL_FORMATS, HopperExperts, refusal
 from moecheck.optimized.launching import on_device
 from moecheck.optimized.limits import require_formula
 from moecheck.optimized.stages import combine
@@ -27,7 +27,7 @@ class MoELayer:
     """Packed weights, and adapter buffers that stay where they are, so that a CUDA graph sees replacements.
 
     `slots` and `rank` reserve room for more or larger adapters than `p` has. `kernels` is `cuda` where those can
-    run `p`, unless `align_options` are given: only the Triton kernels use that alignment.
+    run `p` and its weights are plain or MXFP4, unless `align_options` are given, which only the Triton kernels use.
     """
 
     def __init__(
@@ -54,7 +54,8 @@ class MoELayer:
         obstacle = refusal(p, self._slots)
         if kernels == "cuda" and obstacle:
             raise Unsupported(obstacle)
-        self.kernels = ("triton" if obstacle or align_options else "cuda") if kernels == "auto" else kernels
+        prefers_cuda = not obstacle and not align_options and p.up.format in USUAL_FORMATS
+        self.kernels = ("cuda" if prefers_cuda else "triton") if kernels == "auto" else kernels
         self._kind = layer_kind(p)
         self._backend = (
             HopperExperts(p, self._slots, self._rank)

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import Activation, Case, InputError, InputQuantization, Unsupported, build, judge, optimized
+from moecheck import Activation, Case, InputError, InputQuantization, Unsupported, build, judge, load_target, optimized
+from moecheck.fuzz.search.space import Space
+from moecheck.fuzz.search.steering import case_of_scale
 from moecheck.optimized import MoELayer
 from moecheck.optimized.hopper import experts, fragments
 from moecheck.optimized.hopper.compiling import NARROW, WIDE, Variant, compile_experts
@@ -14,6 +16,7 @@ from moecheck.optimized.pairs_cuda import IndexTypes
 
 CASE = Case(700, 288, 160, 5, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(33, 5, 16))
 PLAIN = replace(CASE, hidden=200, intermediate=72, weight_format="plain", activation="silu", bias=False)
+FOUR_BITS = [replace(CASE, weight_format=name, zero_points=name == "int4") for name in ("nvfp4", "int4")]
 PRECISION = optimized.TARGET.precision
 SHAPES = {"narrow": NARROW, "wide": WIDE}
 hopper = pytest.mark.skipif(
@@ -24,10 +27,12 @@ hopper = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("variant", "shape"),
     [
-        (Variant(False, True, True, "swiglu_oai"), "narrow"),
-        (Variant(True, False, False, "relu2", weight_on_input=True), "narrow"),
-        pytest.param(Variant(True, True, True, "gelu"), "wide", marks=pytest.mark.slow),
-        (Variant(False, False, True, "gelu_tanh"), "wide"),
+        (Variant(False, "mxfp4", True, "swiglu_oai"), "narrow"),
+        (Variant(True, "plain", False, "relu2", weight_on_input=True), "narrow"),
+        pytest.param(Variant(True, "mxfp4", True, "gelu"), "wide", marks=pytest.mark.slow),
+        (Variant(True, "int4_zeros", True, "silu"), "narrow"),
+        pytest.param(Variant(False, "nvfp4", True, "silu"), "wide", marks=pytest.mark.slow),
+        (Variant(False, "plain", True, "gelu_tanh"), "wide"),
     ],
 )
 def test_the_experts_compile(variant, shape):
@@ -54,7 +59,7 @@ def test_the_memory_estimate_knows_the_packed_size(case):
     for sides in ([p.gate, p.up], [p.down]):
         weights, _ = fragments.pack_weights(sides, p.x.dtype)
         held += weights.nbytes + 1024 * len(weights) * weights.shape[1]
-    assert held == fragments.packed_bytes(5, p.hidden, p.intermediate, True, case is CASE, 0, 0)
+    assert held == fragments.packed_bytes(5, p.hidden, p.intermediate, True, case.weight_format, 0, 0)
 
 
 def test_a_choice_of_kernels_that_cannot_be_met_is_refused(device):
@@ -87,6 +92,17 @@ def test_on_hopper_what_the_cuda_kernels_lack_goes_to_triton(changes, kernels, m
     assert MoELayer(build(Case(3, 32, 32, 2, 2, **changes))).kernels == kernels
 
 
+def test_the_cuda_target_declares_what_those_kernels_take(monkeypatch):
+    monkeypatch.setattr(experts, "_runs_on", lambda device: True)
+    target = load_target("optimized-cuda")
+    cases = [case_of_scale(Space(target.supports), "tiny", seed) for seed in range(40)]
+    for case in (each for each in cases if not each.past_limit and not each.split):
+        assert target.prepare(build(case)).kernels == "cuda"
+    assert {case.weight_format for case in cases} == {"plain", "mxfp4", "nvfp4", "int4"}
+    with pytest.raises(Unsupported, match="INT4 scales in the dtype of x"):
+        target.prepare(build(replace(CASE, weight_format="int4", group_size=16)))
+
+
 def test_the_cuda_kernels_refuse_a_later_call_with_what_they_lack(monkeypatch):
     monkeypatch.setattr(experts, "_runs_on", lambda device: True)
     p = build(Case(3, 32, 32, 2, 2, activation="swiglu_oai"))
@@ -98,12 +114,12 @@ def test_the_cuda_kernels_refuse_a_later_call_with_what_they_lack(monkeypatch):
 
 
 @hopper
-@pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
+@pytest.mark.parametrize("case", [CASE, PLAIN, *FOUR_BITS], ids=str)
 def test_every_shape_and_block_width_gives_the_same_bits(case):
     p = build(case, "cuda")
     layer = MoELayer(p, kernels="cuda")
     whole = layer(p)
-    assert judge(p, whole, PRECISION)
+    assert judge(p, whole, load_target("optimized-cuda").precision if case.weight_format == "int4" else PRECISION)
     for tokens in (1, *range(13, 400, 19), 512, 513):
         for shape in SHAPES.values():
             assert torch.equal(layer(p.select(slice(tokens)), shape), whole[:tokens]), (tokens, shape)

@@ -20,6 +20,7 @@ _BUILT_IN = {
         f"optimized-{stage}": f"moecheck.targets.optimized_stages:{stage.upper()}"
         for stage in ("route", "align", "lora", "activate", "combine")
     },
+    "optimized-cuda": "moecheck.targets.optimized_cuda:TARGET",
     "optimized-block": "moecheck.targets.optimized_calls:BLOCK",
     "optimized-masked": "moecheck.targets.optimized_calls:MASKED",
     "torch-loop": "moecheck.targets.torch_loop:TARGET",

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 import torch
 
 from moecheck.optimized import nvrtc
+from moecheck.optimized.hopper.fragments import STRIP_BYTES
 
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # of that, for each thread block
@@ -17,7 +18,7 @@ class Variant:
     """What the layer computes. Sizes, ranks and bias are arguments, and need no compiling."""
 
     float16: bool
-    mxfp4: bool
+    weights: str  # one of the layouts of fragments.py
     gated: bool
     activation: str
     weight_on_input: bool = False
@@ -38,9 +39,9 @@ class Shape:
     def threads(self) -> int:
         return 128 * (self.teams + 1)
 
-    def ring(self, mxfp4: bool) -> tuple[int, int]:
+    def ring(self, weights: str) -> tuple[int, int]:
         """How many steps fit in shared memory, and the bytes with them."""
-        stage = 128 * self.widest + self.teams * (8192 if mxfp4 else 16384) + 16
+        stage = 128 * self.widest + self.teams * (16384 if weights == "plain" else 8192) + 16
         postings = 2 * (256 + 8 * self.widest)
         stages = min(_MAX_STAGES, (_SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - postings) // stage)
         return stages, stages * stage + postings
@@ -58,8 +59,9 @@ def choose_shape(load: float) -> Shape:
 
 
 def compile_experts(variant: Variant, shape: Shape) -> bytes:
-    stages, shared_bytes = shape.ring(variant.mxfp4)
+    stages, shared_bytes = shape.ring(variant.weights)
     fields = asdict(variant) | asdict(shape) | {"stages": stages, "shared_bytes": shared_bytes}
+    fields |= {"weights": variant.weights.upper(), "strip_bytes": STRIP_BYTES[variant.weights]}
     defines = {name.upper(): value if isinstance(value, str) else str(int(value)) for name, value in fields.items()}
     widths = range(shape.width_step, shape.widest + 1, shape.width_step)
     header = "".join(_wgmma(width, "f16" if variant.float16 else "bf16") for width in widths)
@@ -68,7 +70,7 @@ def compile_experts(variant: Variant, shape: Shape) -> bytes:
 
 @functools.cache
 def experts_kernel(device: torch.device, variant: Variant, shape: Shape) -> nvrtc.Kernel:
-    return nvrtc.Kernel(compile_experts(variant, shape), "experts", shape.ring(variant.mxfp4)[1])
+    return nvrtc.Kernel(compile_experts(variant, shape), "experts", shape.ring(variant.weights)[1])
 
 
 def _wgmma(width: int, element: str) -> str:

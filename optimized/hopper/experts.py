@@ -18,24 +18,30 @@ from moecheck.optimized.limits import has_quantized_inputs
 from moecheck.optimized.nvrtc import address
 from moecheck.optimized.packing import expert_chunks
 
+# Chosen without being asked for. INT4 rounds its weights here, which the layer's contract does not allow.
+USUAL_FORMATS = ("plain", "mxfp4")
 ROW_MULTIPLE = 8  # tokens are copied 16 bytes at a time
-_CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")  # those of kernels/numbers.cuh
+CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")  # those of kernels/numbers.cuh
 _ACTIVATIONS = "SiLU, GELU, its tanh form, ReLU², or swiglu_oai with a beta of 1"
 
 
 def has_activation(f: Activation) -> bool:
     """Alpha and the limit are arguments of the kernel. Beta is not."""
-    return f.curve in _CURVES and (f.curve != "swiglu_oai" or f.beta == 1)
+    return f.curve in CURVES and (f.curve != "swiglu_oai" or f.beta == 1)
 
 
 def refusal(p: Problem, slots: int) -> str | None:
     """Why these kernels cannot run `p`, if they cannot."""
+    layouts = {fragments.layout_of(q) for q in p.projections.values()}
     needs = {
         "a Hopper GPU and the cuda-bindings package": _runs_on(p.x.device),
         _ACTIVATIONS: has_activation(p.activation),
         "inputs that are not quantized": not has_quantized_inputs(p),
         "16-bit activations": p.x.element_size() == 2,
-        "weights that are all MXFP4 or all plain": {q.format for q in p.projections.values()} in ({"plain"}, {"mxfp4"}),
+        "weights that are all plain, MXFP4, NVFP4 or INT4": len(layouts) == 1 and layouts <= {*fragments.STRIP_BYTES},
+        f"INT4 scales in the dtype of x, for whole rows or multiples of {fragments.HALF}": all(
+            _has_whole_halves(q, p.x.dtype) for q in p.projections.values() if q.format == "int4"
+        ),
         "plain weights in the dtype of x": all(
             q.format != "plain" or q.weight.dtype == p.x.dtype for q in p.projections.values()
         ),
@@ -44,6 +50,12 @@ def refusal(p: Problem, slots: int) -> str | None:
         f"at most {MAX_BINS} local experts times one more than the slots": p.local_experts * (slots + 1) <= MAX_BINS,
     }
     return next((f"the CUDA experts need {need}" for need, met in needs.items() if not met), None)
+
+
+def _has_whole_halves(q: Projection, dtype: torch.dtype) -> bool:
+    assert q.scales is not None
+    groups = q.scales.shape[2]
+    return q.scales.dtype == dtype and (groups == 1 or q.shape[2] // groups % fragments.HALF == 0)
 
 
 def _runs_on(device: torch.device) -> bool:
@@ -102,7 +114,7 @@ class HopperExperts:
 
     def __init__(self, p: Problem, slots: int, rank: int) -> None:
         self.rank = (rank + -rank % RANK_GROUP) * bool(slots)
-        self._mxfp4 = p.up.format == "mxfp4"
+        self._layout = fragments.layout_of(p.up)
         self._matmuls = [_Matmul(sides, p.x, slots, self.rank) for sides in _sides(p)]
         self._shared_a = p.x.new_zeros(1, dtype=torch.bool)  # on the device, so that a captured graph follows it
         self._has_one_a = [True] * slots
@@ -121,7 +133,7 @@ class HopperExperts:
         P, adapted = p.topk_ids.numel(), bool(p.slots and self.rank)
         shape = shape or choose_shape(P / p.experts)
         variant = Variant(
-            p.x.dtype == torch.float16, self._mxfp4, p.activation.gated, p.activation.curve, p.weight_on_input
+            p.x.dtype == torch.float16, self._layout, p.activation.gated, p.activation.curve, p.weight_on_input
         )
         kernel = experts_kernel(p.x.device, variant, shape)
         x = p.x.clone() if p.x.data_ptr() % 16 else p.x
@@ -136,7 +148,7 @@ class HopperExperts:
             *(p.local_experts, self.rank // RANK_GROUP, p.activation.alpha, p.activation.limit),
         )
         blocks = shape.blocks_per_sm * torch.cuda.get_device_properties(x.device).multi_processor_count
-        kernel.launch(blocks, shape.threads, shape.ring(self._mxfp4)[1], [arguments], early=True)
+        kernel.launch(blocks, shape.threads, shape.ring(self._layout)[1], [arguments], early=True)
         return hidden, down
 
 

@@ -12,11 +12,19 @@ from torch import Tensor
 
 from moecheck.core.formats.base import nibbles
 from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
+from moecheck.core.formats.nvfp4 import NVFP4_BLOCK
 from moecheck.core.problem import Projection
 from moecheck.optimized.packing import expert_chunks, interleave, relative_scales
 
 DEPTH = 64  # inputs a step
 RANK_GROUP = 16
+HALF = DEPTH // 2  # inputs that a thread decodes at once. INT4 has one scale for each, whatever its groups
+# Of a strip's step, by the layout: the codes, and behind them scales and zero points.
+STRIP_BYTES = {"plain": 16384, "mxfp4": 4096 + 256, "nvfp4": 4096 + 512, "int4": 4096 + 512, "int4_zeros": 4096 + 768}
+
+
+def layout_of(q: Projection) -> str:
+    return "int4_zeros" if q.format == "int4" and q.zeros is not None else q.format
 
 
 def strip_count(outputs: int, sides: int) -> int:
@@ -24,16 +32,11 @@ def strip_count(outputs: int, sides: int) -> int:
     return -(-outputs * sides // 128)
 
 
-def strip_bytes(mxfp4: bool) -> int:
-    """Of one step."""
-    return 128 * DEPTH * 17 // 32 if mxfp4 else 128 * DEPTH * 2
-
-
-def packed_bytes(E: int, H: int, I: int, gated: bool, mxfp4: bool, slots: int, rank: int) -> int:
+def packed_bytes(E: int, H: int, I: int, gated: bool, layout: str, slots: int, rank: int) -> int:
     total = 0
     for outputs, inputs, sides in ((I, H, 1 + gated), (H, I, 1)):
         strips, steps = strip_count(outputs, sides), -(-inputs // DEPTH)
-        total += strips * (steps * strip_bytes(mxfp4) + 1024) + 2 * slots * rank * (
+        total += strips * (steps * STRIP_BYTES[layout] + 1024) + 2 * slots * rank * (
             128 * strips + sides * steps * DEPTH
         )
     return E * total
@@ -41,21 +44,24 @@ def packed_bytes(E: int, H: int, I: int, gated: bool, mxfp4: bool, slots: int, r
 
 def pack_weights(sides: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The weights as bytes, [E, strips, steps, bytes], and each row's scale and bias if any has one."""
-    (E, N, K), is_mxfp4 = sides[0].shape, sides[0].format == "mxfp4"
-    shape = (E, strip_count(N, len(sides)), -(-K // DEPTH), strip_bytes(is_mxfp4))
+    (E, N, K), layout = sides[0].shape, layout_of(sides[0])
+    shape = (E, strip_count(N, len(sides)), -(-K // DEPTH), STRIP_BYTES[layout])
     packed = sides[0].weight.new_empty(shape, dtype=torch.uint8)
     affines = packed.new_zeros(len(sides), E, N, 2, dtype=torch.float32)
     affines[..., 0] = 1
     for chunk in expert_chunks(E, packed[:1].nbytes):
-        if is_mxfp4:
-            packed[chunk], affines[:, chunk, :, 0] = _mxfp4(sides, chunk, dtype)
+        if layout in ("mxfp4", "nvfp4"):
+            packed[chunk], affines[:, chunk, :, 0] = (_mxfp4 if layout == "mxfp4" else _nvfp4)(sides, chunk, dtype)
+        elif layout != "plain":
+            packed[chunk] = _int4(sides, chunk)
         else:
             units = as_units([_grown(q.weight[chunk], -1, DEPTH) for q in sides])
             packed[chunk] = units.view(torch.uint8).view(-1, *shape[1:])
     for affine, q in zip(affines, sides, strict=True):
         if q.bias is not None:
             affine[..., 1] = q.bias
-    return packed, _strips(list(affines)).contiguous() if is_mxfp4 or any(q.bias is not None for q in sides) else None
+    has_affines = layout in ("mxfp4", "nvfp4") or any(q.bias is not None for q in sides)
+    return packed, _strips(list(affines)).contiguous() if has_affines else None
 
 
 def as_units(sides: Sequence[Tensor]) -> Tensor:
@@ -89,11 +95,55 @@ def _mxfp4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tup
         relative, largest = relative_scales(codes[-1].unflatten(-1, (-1, MXFP4_BLOCK)), stored, dtype)
         exponents.append(relative)
         row_scales.append(largest)
+    return _steps(interleave(_by_word(codes)), _by_quad(exponents)), torch.stack(row_scales)
+
+
+def _nvfp4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As MXFP4, with a scale for each unit. That is stored as a positive normal number: its sign, or its being zero,
+    goes into the codes, and its being NaN into the row's scale."""
+    codes, scales, row_scales = [], [], []
+    for q in sides:
+        assert q.scales is not None
+        assert q.global_scales is not None
+        stored = _grown(q.scales[chunk].float(), -1, DEPTH // NVFP4_BLOCK)[..., None]
+        blocks = _grown(nibbles(q.weight[chunk]), -1, DEPTH).unflatten(-1, (-1, NVFP4_BLOCK))
+        codes.append((torch.where(stored < 0, blocks ^ 8, blocks) * (stored != 0)).flatten(2))
+        bits = stored[..., 0].abs().nan_to_num(1).clamp(min=2.0**-9).view(torch.int32)
+        scales.append(((bits >> 20) - (127 - 9 << 3)).to(torch.uint8))
+        # The kernel's product is this much too small, so that the largest scale fits the dtype.
+        factors = q.global_scales[chunk, None] * (2**7 if dtype == torch.float16 else 2**8)
+        row_scales.append(torch.where(stored.isnan().any(2)[..., 0], torch.nan, factors))
+    return _steps(interleave(_by_word(codes)), _by_quad(scales, units=2)), torch.stack(row_scales)
+
+
+def _int4(sides: Sequence[Projection], chunk: slice) -> Tensor:
+    """A word has a pair of codes at each of four shifts."""
+
+    def by_half(of_groups: Tensor) -> Tensor:
+        K = sides[0].shape[2]
+        return _grown(of_groups[chunk][..., torch.arange(0, K, HALF) * of_groups.shape[2] // K], -1, 2)
+
+    codes = _by_word([_grown(nibbles(q.weight[chunk]), -1, DEPTH) for q in sides]).mT
+    words = codes[..., 0::2] | codes[..., 1::2] << 4
+    groups = [[by_half(each) for q in sides if (each := getattr(q, name)) is not None] for name in ("scales", "zeros")]
+    return _steps(words, *(_by_quad(each) for each in groups if each))
+
+
+def _by_word(codes: Sequence[Tensor]) -> Tensor:
+    """Each side's [n, N, K] to [n, strips, steps, half, quad, thread, unit, side, 4 registers, 2 neighbours]."""
     # [n, strip, quad, side, row, step, half, unit, twice, thread, neighbour]
     rows = _strips(codes).unflatten(-1, (-1, 2, 2, 2, 4, 2))
-    words = interleave(rows.permute(0, 1, 5, 6, 2, 9, 7, 3, 8, 4, 10).flatten(8, 9)).flatten(3)
-    scales = _strips(exponents).unflatten(-1, (-1, 2)).permute(0, 1, 5, 6, 2, 3, 4).flatten(3)
-    return torch.cat([words.view(torch.uint8), scales], 3), torch.stack(row_scales)
+    return rows.permute(0, 1, 5, 6, 2, 9, 7, 3, 8, 4, 10).flatten(8, 9)
+
+
+def _by_quad(scales: Sequence[Tensor], units: int = 1) -> Tensor:
+    """Each side's [n, N, halves · units] to [n, strips, steps, half, quad, unit, side, row]."""
+    return _strips(scales).unflatten(-1, (-1, 2, units)).permute(0, 1, 5, 6, 2, 7, 3, 4)
+
+
+def _steps(*parts: Tensor) -> Tensor:
+    """Each [n, strips, steps, …] as bytes, one behind the other."""
+    return torch.cat([each.flatten(3).contiguous().view(torch.uint8) for each in parts], 3)
 
 
 def _grown(tensor: Tensor, dim: int, multiple: int) -> Tensor:

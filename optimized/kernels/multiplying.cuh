@@ -1,6 +1,7 @@
 // The warps that multiply. They compute W·vᵀ: weights are the left operand, which comes from registers, and tokens
 // the right one, whose width is any multiple of 8. So a block costs what its pairs cost, and not what padding would.
 #pragma once
+#include "decoding.cuh"
 #include "numbers.cuh"
 #include "pipeline.cuh"
 #include "tensor_cores.cuh"
@@ -72,19 +73,7 @@ class Product {
 
   // The left operands of half a step: two units of two sides.
   __device__ __forceinline__ void read_half(uint4 (&a)[4], int half, int at) const {
-    const int strip = team * ROOM;
-#if MXFP4
-    const uint4 words = weights<uint4>(at, strip, half * TEAM + thread);
-    const u32 exponents = weights<u32>(at, strip + 4096, half * WARP + thread / 4);
-    u32 scales[4];
-#pragma unroll
-    for (int row = 0; row < 4; ++row) scales[row] = scale_pair(exponents, row);
-    a[0] = decode(words.x, scales[0], scales[1]), a[1] = decode(words.y, scales[2], scales[3]);
-    a[2] = decode(words.z, scales[0], scales[1]), a[3] = decode(words.w, scales[2], scales[3]);
-#else
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = weights<uint4>(at, strip, (4 * half + i) * TEAM + thread);
-#endif
+    decode_half(a, shared.weights[at] + team * ROOM, half, thread);
   }
   __device__ __forceinline__ void multiply_half(const uint4 (&a)[4], int half, u32 tokens) {
     const typename Cores::Operand b[2] = {{tokens, 2 * half}, {tokens, 2 * half + 1}};

@@ -1,32 +1,6 @@
-// Decoding MXFP4, rounding results, and the activations.
+// Rounding results, and the activations.
 #pragma once
 #include "ptx.cuh"
-
-// A pair of scales, from the exponent in byte `which` of `exponents`.
-__device__ u32 scale_pair(u32 exponents, int which) {
-  return __byte_perm(exponents, 0, 0x4440 + which) * (FLOAT16 ? 0x04000400 : 0x00800080);
-}
-
-// A code whose bits are in a float's sign, lowest two exponent bits and top mantissa bit is its own value times a
-// tiny power of two, the subnormal ½ included. The stored scale makes up for that power.
-__device__ u32 scaled(u32 bits, u32 scales) {
-  u32 product;
-#if FLOAT16
-  bits = (bits & 0x80008000) | ((bits & 0x01C001C0) << 3);
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(bits), "r"(scales));
-#else
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(bits), "r"(scales));
-#endif
-  return product;
-}
-
-// Eight codes, interleaved as in packing.py, to a thread's share of a 64 × 16 operand. Its two rows have a scale each.
-__device__ uint4 decode(u32 word, u32 upper, u32 lower) {
-  constexpr u32 CODE = 0x81C081C0;
-  const u32 last = ((word << 1) & 0x80008000) | ((word >> 5) & 0x01000100) | ((word >> 4) & 0x00C000C0);
-  return {scaled(word & CODE, upper), scaled((word << 3) & CODE, lower), scaled((word << 6) & CODE, upper),
-          scaled(last, lower)};
-}
 
 __device__ u32 round_pair(float low, float high) {
   u32 pair;

@@ -11,8 +11,8 @@ constexpr int GATHERERS = 64;       // threads that copy tokens
 constexpr int DEPTH = 64;           // inputs a step: one swizzled row of 128 bytes for each token
 constexpr int UNIT_BYTES = 4096;    // a strip by 16 inputs, in 16 bits
 constexpr int GROUP_BYTES = 2048;   // 16 ranks of A by one step
-constexpr int STRIP_BYTES = MXFP4 ? 4096 + 256 : 4 * UNIT_BYTES;  // a strip by one step; MXFP4 has scales behind it
-constexpr int UNITS = MXFP4 ? 2 : 4;      // of an adapter's B in a step: as many as cover a strip of weights
+// Of an adapter's B in a step: as many as cover the STRIP_BYTES of a strip's weights, with their scales.
+constexpr int UNITS = (STRIP_BYTES + UNIT_BYTES - 1) / UNIT_BYTES;
 constexpr int ROOM = UNITS * UNIT_BYTES;  // for a team, in a step
 constexpr int GROUPS_A_TILE = 4 * TEAMS;  // a warp has one
 

@@ -1,10 +1,27 @@
-// Hopper's asynchronous instructions, one function each. Shared memory is addressed by its 32-bit offsets.
+// Hopper's instructions, one function each. Shared memory is addressed by its 32-bit offsets.
 #pragma once
 
 using u32 = unsigned;
 using u64 = unsigned long long;
 
 __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// On two numbers of 16 bits each, with subnormals.
+#if FLOAT16
+#define PAIRS "f16x2"
+#else
+#define PAIRS "bf16x2"
+#endif
+__device__ u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn." PAIRS " %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+__device__ u32 subtract_pairs(u32 a, u32 b) {
+  u32 difference;
+  asm("sub.rn." PAIRS " %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
+}
 
 struct Barrier {
   u64 state;
