@@ -1,11 +1,16 @@
 """`moecheck bench`: its summary and plot anywhere, and the command on a GPU."""
 
+import importlib.util
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from moecheck import Case
+from moecheck import Case, judge
+from moecheck.harness.loading import load_target
+from moecheck.inputs.building import build
+from moecheck.runs import bench_grid
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, Entry, summary
 from tests.commands import BAD
@@ -24,6 +29,43 @@ def test_the_summary_is_against_the_fastest_peer_that_passed_and_counts_what_is_
     assert all(words in adapted for words in ("with adapters: 2.00×", "2 of 3 cells", "from 1.00× to 4.00×"))
     assert base.startswith("without adapters: 0.90×")
     assert "from 0.25× to 1.11×" in workspace
+
+
+def test_each_format_has_its_own_lines():
+    other = replace(CELLS[0], case=replace(CELLS[0].case, hidden=32, intermediate=32, weight_format="int4"))
+    titles = [line.partition("×")[0] for line in summary([*CELLS, other])]
+    assert titles[:3] == ["plain with adapters: 2.00", "plain without adapters: 0.90", "int4 with adapters: 4.00"]
+
+
+def test_the_grid_has_each_format_as_it_is_served_and_no_idle_slots():
+    rows, adapters, _ = bench_grid.GRIDS["full"]
+    cases = [row.case(4, each) for row in rows for each in adapters]
+    assert len({str(row) for row in rows}) == len(rows)
+    kinds = {(case.weight_format, case.input_quantization) for case in cases}
+    assert kinds == {("fp8-block", "fp8-group"), *((name, "none") for name in ("plain", "mxfp4", "int4", "nvfp4"))}
+    assert {case.slots for case in cases if case.assignment == "single"} == {1}
+    assert not any(map(load_target("optimized").supports.refusal, cases))
+
+
+def test_a_peer_that_cannot_run_is_named_with_its_reason():
+    found = bench_grid.contenders(
+        ["optimized"], {"torch-loop": "torch", "absent": "no_such_package", "nameless": "torch"}
+    )
+    assert list(found.targets) == ["optimized", "torch-loop"]
+    assert found.left_out.keys() == {"absent", "nameless"}
+    assert found.left_out["absent"] == "no_such_package is not installed"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang, or its source")
+def test_what_is_timed_of_sglang_follows_its_input_with_each_tactic(device):
+    targets = bench_grid.contenders([], {"sglang-lora": "sglang", "sglang-lora-runner": "sglang"}).targets
+    assert "sglang-lora-runner (prefill)" in targets
+    for target in targets.values():
+        p = build(Case(3, 64, 32, 3, 2, ranks=(8,)), device)
+        x, call, finish = target.prepare(p).bound(p)
+        call()
+        x.neg_()
+        assert judge(p, finish(call()), target.precision)
 
 
 def test_the_plot_has_a_point_for_each_ratio_and_keeps_names_as_text():

@@ -44,6 +44,7 @@ _BUILT_IN = {
     "vllm-triton": "moecheck.targets.vllm.triton_experts:TARGET",
     "vllm-triton-dual": "moecheck.targets.vllm.triton_experts:DUAL_STREAM",
     "vllm-marlin": "moecheck.targets.vllm.marlin:TARGET",
+    "vllm-humming": "moecheck.targets.vllm.humming:TARGET",
     "vllm-unfused": "moecheck.targets.vllm.gpt_oss:UNFUSED",
     "vllm-fused": "moecheck.targets.vllm.gpt_oss:FUSED",
     "vllm-align": "moecheck.targets.vllm.aligning:BASE",

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from moecheck.harness.loading import registered_targets
 from moecheck.runs.surveying import BackEnd
@@ -33,13 +33,16 @@ def _of_vllm() -> list[BackEnd]:
     return [*_named("vllm"), *from_registry()]
 
 
-def from_registry() -> list[BackEnd]:
+def from_registry(weight_formats: Collection[str] | None = None) -> list[BackEnd]:
     """Each class once for each kind of checkpoint, and then the back ends that vLLM will not build here."""
     from moecheck.targets.vllm import registry
 
     found: dict[tuple[str, str], BackEnd] = {}
     refused: dict[str, dict[str, str]] = defaultdict(dict)
-    for scheme, back_end in itertools.product(registry.SCHEMES, registry.back_ends()):
+    schemes = [
+        name for name, each in registry.SCHEMES.items() if not weight_formats or each.weight_format in weight_formats
+    ]
+    for scheme, back_end in itertools.product(schemes, registry.back_ends()):
         try:
             kind = registry.target(scheme, back_end).notes[0]
             found.setdefault((scheme, kind), BackEnd(f"{scheme}-{kind}", f"vllm/{scheme}/{back_end}"))

@@ -19,7 +19,7 @@ from moecheck.oracle import Expectation, expect
 from moecheck.runs.speeds import Cell, Entry
 from moecheck.runs.timing import Ceilings
 from moecheck.system.device import is_healthy
-from moecheck.system.stopwatch import time_layer
+from moecheck.system.stopwatch import host_microseconds, time_layer
 
 _PER_CALL = ("x", "topk_ids", "topk_weights", "token_slot")
 
@@ -57,7 +57,7 @@ class _Contender:
                 self._layer = self._target.prepare(self._whole)
             given = replace(self._whole, **{name: getattr(p, name).clone() for name in _PER_CALL})
             x, call, finish = bound(self._layer, given)
-            workspace = self._workspace(call)
+            workspace, host = self._workspace(call), host_microseconds(call)
             timing, in_graph, output = time_layer(lambda _: call(), x, p.x.device)
             output = finish(output)
             torch.cuda.synchronize()
@@ -70,7 +70,7 @@ class _Contender:
             expectations[precision] = expect(p, precision)
         if not (verdict := expectations[precision].judge(output, measure=False)):
             return Entry(verdict.status, verdict.reason)
-        return Entry("pass", "", timing.median, timing.spread, workspace, in_graph)
+        return Entry("pass", "", timing.median, timing.spread, workspace, in_graph, host)
 
     def _workspace(self, call: Callable[[], Any]) -> int:
         """The most that a call holds beside its inputs and weights, its output included."""

@@ -7,6 +7,7 @@ from html import escape
 from moecheck.runs.speeds import Cell
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 270, 220, 44, 84
+_COLUMNS = 3
 _COLORS = ("#555555", "#56b4e9", "#0072b2", "#e69f00", "#d55e00")
 
 
@@ -22,8 +23,10 @@ def plot(panels: Mapping[str, Sequence[Cell]], title: str) -> str:
         parts.append(_text(_LEFT + 130 * n + 14, 44, kind))
     for n, (model, own) in enumerate(panels.items()):
         marks = "".join(_panel(model, own, tokens, top, colors))
-        parts.append(f'<g transform="translate({_LEFT + n * (_WIDTH + _LEFT)} {_TOP})">{marks}</g>')
-    width, height = max(len(panels) * (_WIDTH + _LEFT) + 16, 800), _TOP + _HEIGHT + 46
+        across, down = _LEFT + n % _COLUMNS * (_WIDTH + _LEFT), _TOP + n // _COLUMNS * (_HEIGHT + _TOP)
+        parts.append(f'<g transform="translate({across} {down})">{marks}</g>')
+    width = max(min(len(panels), _COLUMNS) * (_WIDTH + _LEFT) + 16, 800)
+    height = math.ceil(len(panels) / _COLUMNS) * (_TOP + _HEIGHT) + 46
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" '
         f'font-size="12"><rect width="100%" height="100%" fill="white"/>\n' + "\n".join(parts) + "\n</svg>\n"

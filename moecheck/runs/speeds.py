@@ -1,5 +1,6 @@
 """What `moecheck bench` measured: its cells, and their summary."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ class Entry:
     spread: float | None = None  # between the quartiles
     workspace_bytes: int | None = None
     in_graph: bool = False  # a target that waits for the device cannot be captured, and is timed eagerly
+    host_microseconds: float | None = None  # until an eager call returns
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,11 @@ class Cell:
 
 
 def summary(cells: Sequence[Cell]) -> Iterator[str]:
-    """A line for the cells with adapters, and one for those without. Each says how many had no ratio."""
-    for title, adapted in (("with adapters", True), ("without adapters", False)):
-        chosen = [cell for cell in cells if bool(cell.case.slots) == adapted]
+    """For each weight format, a line with adapters and one without. Each says how many cells had no ratio."""
+    formats = list(dict.fromkeys(cell.case.weight_format for cell in cells))
+    for name, adapted in itertools.product(formats, (True, False)):
+        title = f"{name} " * (len(formats) > 1) + ("with adapters" if adapted else "without adapters")
+        chosen = [cell for cell in cells if (cell.case.weight_format, bool(cell.case.slots)) == (name, adapted)]
         if ratios := [cell.speedup for cell in chosen if cell.speedup]:
             yield (
                 f"{title}: {statistics.geometric_mean(ratios):.2f}× as fast as the fastest other, as a geometric mean "

@@ -18,9 +18,17 @@ def waits_for_device(call: Callable[[], object]) -> bool:
     return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def capture(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    """A CUDA graph of `call`, which must have run once already so that it has nothing left to compile."""
+def capture(call: Callable[[], object], warm_up: bool = False) -> torch.cuda.CUDAGraph:
+    """A CUDA graph of `call`, which must have run once already so that it has nothing left to compile.
+
+    `warm_up` runs it once more on the stream that is captured, for a kernel that keeps a workspace for each stream.
+    """
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    capturing = torch.cuda.graph(graph)
+    if warm_up:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(capturing.capture_stream):
+            call()
+    with capturing:
         call()
     return graph

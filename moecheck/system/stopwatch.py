@@ -58,11 +58,20 @@ def time_layer(
     _toggle(problem)
     call()
     in_graph = device.type == "cuda" and graph and not waits_for_device(call)
-    timed = capture(call).replay if in_graph else call
+    timed = capture(call, warm_up=True).replay if in_graph else call
     timing = time_call(timed) if device.type == "cuda" else Timing.of(_on_the_host(timed) for _ in range(15))
     _toggle(problem)
     timed()
     return timing, in_graph, outputs[0]
+
+
+def host_microseconds(call: Callable[[], object]) -> float:
+    """The median time until an eager call returns, with the device idle before it."""
+    times = []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        times.append(_on_the_host(call))
+    return statistics.median(times)
 
 
 def _toggle(problem: Any) -> None:
@@ -74,7 +83,7 @@ def _toggle(problem: Any) -> None:
         first.neg_()
 
 
-def _on_the_host(call: Callable[[], None]) -> float:
+def _on_the_host(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return 1e6 * (time.perf_counter() - start)

@@ -1,8 +1,10 @@
 """SGLang's MoE paths, called as its layers call them. Bug reports copy these functions, so each has its own imports.
 
-`t` holds the tensors under SGLang's names, and `s` the settings.
+`t` holds the tensors under SGLang's names, and `s` the settings. A path does what SGLang does once for a model or a
+batch, and returns what it does in each layer, which is all that a benchmark times.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,13 +51,18 @@ def runner_arguments(t: dict[str, Tensor], s: dict[str, Any]) -> tuple[Any, Any,
     )
 
 
-def fused_experts(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
+def call_once(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
+    return globals()[s["path"]](t, s)()
+
+
+def fused_experts(t: dict[str, Tensor], s: dict[str, Any]) -> "Callable[[], Tensor]":
     from sglang.srt.layers.moe.moe_runner.triton import fused_experts_none_to_triton
 
-    return fused_experts_none_to_triton(*runner_arguments(t, s)).hidden_states
+    arguments = runner_arguments(t, s)
+    return lambda: fused_experts_none_to_triton(*arguments).hidden_states
 
 
-def lora_hooks(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
+def lora_hooks(t: dict[str, Tensor], s: dict[str, Any]) -> "Callable[[], Tensor]":
     """As `MoeRunner.run` does with adapters. Each token is a request, and a slot of rank 0 is the base model."""
     from sglang.srt.layers.moe.moe_runner.triton import TritonRunnerCore, pre_permute_standard_to_triton
     from sglang.srt.lora.lora_moe_runners import LoRAInfo, build_lora_hooks
@@ -76,13 +83,17 @@ def lora_hooks(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
         experts_shared_outer_loras=s["shared_outer"],
         lora_use_virtual_experts=s["virtual_experts"],
     )
-    state: dict[str, Any] = {}
-    aligned = pre_permute_standard_to_triton(dispatched, weights, config, state)
-    hooks = build_lora_hooks(t["x"], adapters, t["topk_ids"])
-    return TritonRunnerCore(config).run(aligned, weights, state, hooks=hooks).hidden_states
+
+    def call() -> Tensor:
+        state: dict[str, Any] = {}
+        aligned = pre_permute_standard_to_triton(dispatched, weights, config, state)
+        hooks = build_lora_hooks(t["x"], adapters, t["topk_ids"])
+        return TritonRunnerCore(config).run(aligned, weights, state, hooks=hooks).hidden_states
+
+    return call
 
 
-def lora_runner(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
+def lora_runner(t: dict[str, Tensor], s: dict[str, Any]) -> "Callable[[], Tensor]":
     """`MoeLoraRunner` with `--moe-runner-backend lora_triton`, and its plans for Hopper."""
     from sglang.kernels.ops.lora.moe.activation import ActivationFn
     from sglang.srt.lora.moe.base_gemm_provider.triton import TritonBf16PairProvider
@@ -104,8 +115,9 @@ def lora_runner(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
         is_gated=config.is_gated,
     )
     runner._allocate_output = lambda **_: torch.empty_like(t["x"])  # its own asks for the tensor-parallel group
+    mode = {"is_prefill": s["prefill"], "use_cuda_graph": s.get("for_graph", False)}
     if "token_slot" not in t:
-        return runner.run_base_only(dispatched, is_prefill=s["prefill"], use_cuda_graph=False).hidden_states
+        return lambda: runner.run_base_only(dispatched, **mode).hidden_states
     runner.physical_rank = t["down_lora_a"].shape[2]
     runner.plans = resolve_plans(
         architecture="sm90",
@@ -119,6 +131,11 @@ def lora_runner(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:
     batch = MoeLoraBatch(
         **{name: t[name] for name in ("gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b")},
         token_lora_mapping=torch.where(t["lora_ranks"][t["token_slot"]] > 0, t["token_slot"], -1),
-        is_prefill=s["prefill"],
+        **mode,
     )
-    return runner.run(dispatched, batch).hidden_states
+
+    def call() -> Tensor:
+        runner.workspace.routes.clear()  # or the sorting of one call would serve the next
+        return runner.run(dispatched, batch).hidden_states
+
+    return call

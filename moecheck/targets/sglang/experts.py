@@ -1,5 +1,6 @@
 """SGLang's Triton experts without adapters, and what its paths for adapters share with them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from moecheck.core.errors import Unsupported
 from moecheck.core.formats.base import WHOLE_ROW
 from moecheck.core.problem import Problem
 from moecheck.core.supports import Supports
-from moecheck.core.target import FunctionTarget
+from moecheck.core.target import PreparedTarget
 from moecheck.targets.sglang import calls, library
 from moecheck.targets.sglang.arguments import arguments
 
@@ -75,28 +76,49 @@ SUPPORTS = Supports(
 )
 
 
-def target(function: Callable[..., Tensor], supports: Supports, *modules: str, **settings: bool) -> FunctionTarget:
-    """`function` is one of `calls`, and imports those `modules`."""
+Path = Callable[[dict[str, Tensor], dict[str, Any]], Callable[[], Tensor]]  # one of `calls`
 
-    def bare_call(p: Problem, **tactic: bool) -> BareCall:
-        if p.slots and supports.max_slots == 0:
-            raise Unsupported("this path takes no adapters")
-        tensors, usual = arguments(p)
-        return BareCall(
-            function=function,
-            tensors=tensors,
-            settings=usual | settings | tactic,
-            helpers=(calls.runner_arguments,),
-            start=calls.start,
-            stand_ins=library.importable,
-        )
 
-    def run(p: Problem, **tactic: bool) -> Tensor:
+def _bare_call(path: Path, p: Problem, **settings: bool) -> BareCall:
+    if p.slots and path is calls.fused_experts:
+        raise Unsupported("this path takes no adapters")
+    tensors, usual = arguments(p)
+    return BareCall(
+        function=calls.call_once,
+        tensors=tensors,
+        settings=usual | settings | {"path": path.__name__},
+        helpers=(calls.runner_arguments, path),
+        start=calls.start,
+        stand_ins=library.importable,
+    )
+
+
+class _Layer:
+    """It holds nothing: each call brings its weights and adapters."""
+
+    def __init__(self, path: Path, _: Problem, **settings: bool) -> None:
+        self._path, self._settings = path, settings
+
+    def set_adapters(self, p: Problem) -> None:
+        pass
+
+    def __call__(self, p: Problem) -> Tensor:
         with library.importable():
-            return bare_call(p, **tactic)()
+            return _bare_call(self._path, p, **self._settings)()
 
+    def bound(self, p: Problem) -> tuple[Tensor, Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        """For timing, with the weights joined and the batch prepared beforehand."""
+        call = _bare_call(self._path, p, **self._settings, for_graph=p.x.is_cuda)
+        with library.importable():
+            timed = self._path(call.tensors, call.settings)
+        return call.tensors["x"], library.importable()(timed), lambda output: output
+
+
+def target(path: Path, supports: Supports, *modules: str, **settings: Any) -> PreparedTarget:
+    """`path` imports those `modules`."""
     declared = library.declared("srt.layers.moe.moe_runner.triton", *modules)
-    return FunctionTarget(run, supports, bare_call=bare_call, **declared)
+    declared["bare_call"] = functools.partial(_bare_call, path, **settings)
+    return PreparedTarget(functools.partial(_Layer, path, **settings), supports, **declared)
 
 
 TARGET = target(calls.fused_experts, SUPPORTS)

@@ -61,6 +61,10 @@ class Served:
             self.adapters.set_lora(slot, a, b)
 
     def __call__(self, t: dict[str, Tensor]) -> Tensor:
+        return self.bound(t)[1]()[:, : t["x"].shape[1]]
+
+    def bound(self, t: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        """Does what vLLM does once for a batch. Returns the padded x, and what it then does in each layer."""
         from vllm.config import set_current_vllm_config
         from vllm.forward_context import set_forward_context
         from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
@@ -76,8 +80,12 @@ class Served:
         # Its runner pads x as the back end needs, and lets a kernel overwrite it.
         x = torch.nn.functional.pad(t["x"], (0, self.experts.moe_config.hidden_dim - H)).clone()
         ids = t["topk_ids"].to(self.experts.quant_method.topk_indices_dtype or torch.int32)
-        with set_current_vllm_config(self.config), set_forward_context(None, self.config, num_tokens=T):
-            return self.experts.forward_modular(x, t["topk_weights"], ids)[:, :H]
+
+        def call() -> Tensor:
+            with set_current_vllm_config(self.config), set_forward_context(None, self.config, num_tokens=T):
+                return self.experts.forward_modular(x, t["topk_weights"], ids)
+
+        return x, call
 
 
 def call_once(t: dict[str, Tensor], s: dict[str, Any]) -> Tensor:

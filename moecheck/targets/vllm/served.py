@@ -1,5 +1,6 @@
 """A problem as the layer of a served model, and what such a layer says of itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -81,6 +82,11 @@ class ServedLayer:
 
     def __call__(self, p: Problem) -> Tensor:
         return self.served(_batch(p))
+
+    def bound(self, p: Problem) -> tuple[Tensor, Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        """For timing."""
+        x, call = self.served.bound(_batch(p))
+        return x, call, lambda output: output[:, : p.hidden]
 
 
 def _factors(p: Problem) -> dict[str, Tensor]:
