@@ -10,6 +10,7 @@ from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.problem import Problem
 from moecheck.optimized import cards
 from moecheck.optimized.kernels.encode import amax_kernel, encode_kernel
+from moecheck.optimized.launching import cdiv
 
 _WIDEST = 1024  # inputs of one group at a time
 
@@ -28,13 +29,13 @@ def encode(p: Problem, v: Tensor, rule: InputQuantization, dtype: torch.dtype) -
     weights = p.topk_weights if p.weight_on_input and v is p.x else None
     rows, K = len(v) if weights is None else weights.numel(), v.shape[1]
     group = min(rule.group or K, K)
-    groups, given_scale = triton.cdiv(K, group), float(rule.scale or 1)
+    groups, given_scale = cdiv(K, group), float(rule.scale or 1)
     holds_scales = rule.codes == "fp4" and rule.scaling == "e4m3"
     codes = v.new_empty(rows, K, dtype=dtype)
     scales = None if holds_scales else v.new_empty(rows, groups, dtype=torch.float32)
     batch_amax = _batch_amax(p, v, weights, rows) if rule.scaling == "tensor" else None
     height, width = _tile(v.device, rows * groups, group)
-    encode_kernel[(triton.cdiv(rows * groups, height),)](
+    encode_kernel[(cdiv(rows * groups, height),)](
         *(v, weights, batch_amax, codes, scales, rows, rows // len(v), groups, group, K, given_scale),
         SCALING=rule.scaling,
         TRUNCATES=rule.truncates,
@@ -55,7 +56,7 @@ def _batch_amax(p: Problem, v: Tensor, weights: Tensor | None, rows: int) -> Ten
     topk_ids, expert_map = (None, None) if v is p.x else (p.topk_ids, p.expert_map)
     by_row = v.new_empty(rows, dtype=torch.float32)
     height, width = _tile(v.device, rows, v.shape[1])
-    amax_kernel[(triton.cdiv(rows, height),)](
+    amax_kernel[(cdiv(rows, height),)](
         *(v, weights, p.padding, topk_ids, expert_map, by_row),
         *(rows, rows // len(v), rows // p.tokens, p.experts, v.shape[1]),
         ROWS=height,

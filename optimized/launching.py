@@ -14,3 +14,8 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(device)
     interpreter.enable()
     return contextlib.nullcontext()
+
+
+def cdiv(size: int, tile: int) -> int:
+    """`triton.cdiv`, which on the host takes several microseconds."""
+    return -(-size // tile)

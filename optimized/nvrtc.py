@@ -1,6 +1,7 @@
 """Compiling CUDA source at first use and launching it on torch's current stream."""
 
 import ctypes
+import functools
 import hashlib
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
@@ -83,7 +84,7 @@ class Kernel:
     def __init__(self, cubin: bytes, name: str, max_shared_bytes: int = 0) -> None:
         from cuda.bindings import driver
 
-        self._driver, self._name = driver, name
+        self._driver, self._name, self._device = driver, name, torch.cuda.current_device()
         self._bind_context()
         self._module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
@@ -106,23 +107,12 @@ class Kernel:
         """
         HOOKS.launching(self._name)
         self._bind_context()
-        driver, attributes = self._driver, []
-        if cluster > 1:
-            attributes.append(driver.CUlaunchAttribute())
-            attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attributes[-1].value.clusterDim
-            size.x, size.y, size.z = cluster, 1, 1
-        if early:
-            attributes.append(driver.CUlaunchAttribute())
-            attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attributes[-1].value.programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared_bytes, torch.cuda.current_stream().cuda_stream
-        config.attrs, config.numAttrs = attributes, len(attributes)
+        # `torch.cuda.current_stream` takes longer than the launch.
+        config = _config(
+            blocks, threads, shared_bytes, cluster, early, torch._C._cuda_getCurrentRawStream(self._device)
+        )
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0))
+        _checked(self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0))
 
     def _bind_context(self) -> None:
         """A new thread has none until torch first calls the runtime in it, which a cached allocation does not."""
@@ -130,6 +120,28 @@ class Kernel:
         if not int(_checked(driver.cuCtxGetCurrent())):
             device = _checked(driver.cuDeviceGet(torch.cuda.current_device()))
             _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
+
+
+@functools.lru_cache(1024)
+def _config(blocks: int, threads: int, shared_bytes: int, cluster: int, early: bool, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    attributes = []
+    if cluster > 1:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attributes[-1].value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+    if early:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

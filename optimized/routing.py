@@ -10,7 +10,7 @@ from moecheck.core.stages import RouteProblem
 from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS
 from moecheck.optimized.kernels.route import route_kernel
-from moecheck.optimized.launching import on_device
+from moecheck.optimized.launching import cdiv, on_device
 
 
 def route(
@@ -35,7 +35,7 @@ def route(
     experts = triton.next_power_of_2(E)
     tokens = max(1, 512 // experts) if cards.of(logits.device) else 64
     with on_device(logits.device):
-        route_kernel[(triton.cdiv(T, tokens),)](
+        route_kernel[(cdiv(T, tokens),)](
             *(None if each is None else each.contiguous() for each in tensors),
             ids,
             weights,

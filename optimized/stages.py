@@ -20,6 +20,7 @@ from moecheck.optimized.kernels.project import project_kernel
 from moecheck.optimized.kernels.project_stored import project_stored_kernel
 from moecheck.optimized.kernels.quantize import quantize_kernel
 from moecheck.optimized.kernels.shrink import shrink_kernel
+from moecheck.optimized.launching import cdiv
 from moecheck.optimized.limits import require_activation
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.stored import StoredMatrix
@@ -34,7 +35,7 @@ def shrink(
     """`v·Aᵀ` for each pair with an adapter, [T·k, R]. `v` has a row for each token, or for each pair."""
     (_, E, R, K), (slots, blocks) = lora_a.shape, by_slot.block_experts.shape
     out = v.new_empty(pairs, R)
-    shrink_kernel[(blocks * triton.cdiv(R, tile.outputs), slots)](
+    shrink_kernel[(blocks * cdiv(R, tile.outputs), slots)](
         *(v, lora_a, weights, out, by_slot.sorted_ids, by_slot.block_experts),
         *(pairs, pairs // len(v), E, blocks, R, K),
         PAIRS=tile.pairs,
@@ -52,7 +53,7 @@ def expand(
     """Add `shrunk·Bᵀ` to the rows of `out` [T·k, N] whose pairs have an adapter. Both may be views."""
     (_, E, N, R), (slots, blocks) = lora_b.shape, by_slot.block_experts.shape
     outputs = 64 if cards.of(out.device) else 256
-    expand_kernel[(blocks * triton.cdiv(N, outputs), slots)](
+    expand_kernel[(blocks * cdiv(N, outputs), slots)](
         *(shrunk, lora_b, weights, out, by_slot.sorted_ids, by_slot.block_experts),
         *(len(out), E, blocks, N, R, shrunk.stride(0), *out.stride()),
         PAIRS=tile.pairs,
@@ -66,7 +67,7 @@ def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     require_activation(activation)
     out = up.new_empty(up.shape)
     rows, columns = (4, 256) if cards.of(up.device) else (64, 256)
-    activate_kernel[(triton.cdiv(len(up), rows), triton.cdiv(up.shape[1], columns))](
+    activate_kernel[(cdiv(len(up), rows), cdiv(up.shape[1], columns))](
         *((up, None) if gate is None else (gate, up)),
         *(out, *up.shape, *up.stride(), Parameters.of(activation)),
         NAME=activation.curve,
@@ -95,7 +96,7 @@ def project(
     elif rule := (p.up if activated else p.down).input_quantization:
         v, v_scales, _ = encode(p, v, rule, FP8)
     adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
-    project_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
+    project_kernel[(len(by_expert.block_experts) * cdiv(N, tile.outputs),)](
         *(v, v_scales, first, second, input_weights, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
         *(pairs, p.top_k, p.local_experts, p.slots, N, v.shape[1]),
         0 if first.lora_b is None else first.lora_b.shape[3],
@@ -135,7 +136,7 @@ def project_stored(
     groups = [v_group, *(matrix.group for matrix in present if matrix.scales is not None)]
     span = math.gcd(*(group for group in groups if group < K)) or K
     adapters = (None, None, None) if shrunk is None else (shrunk, p.token_slot, p.slot_enabled)
-    project_stored_kernel[(len(by_expert.block_experts) * triton.cdiv(N, tile.outputs),)](
+    project_stored_kernel[(len(by_expert.block_experts) * cdiv(N, tile.outputs),)](
         *(v, v_scales, first, second, input_weights, out, by_expert.sorted_ids, by_expert.block_experts, *adapters),
         *(pairs, p.top_k, p.local_experts, p.slots, N, K),
         0 if first.lora_b is None else first.lora_b.shape[3],
@@ -156,9 +157,9 @@ def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     """`v` in FP8, with a scale for each row, or for each 128 of a row."""
     count, K = v.shape
     width = FP8_BLOCK if grouped else triton.next_power_of_2(K)
-    rows, groups = max(1, (2048 if cards.of(v.device) else 2**16) // width), triton.cdiv(K, width)
+    rows, groups = max(1, (2048 if cards.of(v.device) else 2**16) // width), cdiv(K, width)
     out, scales = v.new_empty(count, K, dtype=FP8), v.new_empty(count, groups, dtype=torch.float32)
-    quantize_kernel[(triton.cdiv(count, rows), groups)](v, out, scales, count, K, ROWS=rows, WIDTH=width)
+    quantize_kernel[(cdiv(count, rows), groups)](v, out, scales, count, K, ROWS=rows, WIDTH=width)
     return out, scales
 
 
@@ -176,7 +177,7 @@ def combine(
     (T, k), H = topk_ids.shape, outputs.shape[1]
     out = outputs.new_empty(T, H) if out is None else out
     tokens, columns = (1, 1024) if cards.of(outputs.device) else (64, 256)
-    combine_kernel[(triton.cdiv(T, tokens) * triton.cdiv(H, columns),)](
+    combine_kernel[(cdiv(T, tokens) * cdiv(H, columns),)](
         *(outputs, topk_ids, weights, shared, expert_map, out, T, H, experts),
         k=k,
         TOKENS=tokens,

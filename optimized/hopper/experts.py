@@ -1,6 +1,7 @@
 """Packed weights and adapters for kernels/experts.cu, and its launcher."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -89,6 +90,7 @@ class _Matmul:
         self._a = x.new_empty(slots, E, self._steps, len(sides) * rank // RANK_GROUP, RANK_GROUP * fragments.DEPTH)
         self._b = x.new_empty(slots, E, self._strips, rank // RANK_GROUP, 128 * RANK_GROUP)
         self.ranks = len(sides) * rank
+        self._held = [address(each) for each in (self._weights, self._affine, self._a, self._b)]
 
     def load(self, sides: Sequence[Projection], slots: slice) -> None:
         a, b = self._a[slots].flatten(0, 1), self._b[slots].flatten(0, 1)
@@ -103,10 +105,9 @@ class _Matmul:
                         buffer[tuple(map(slice, values.shape))] = values
             a[chunk], b[chunk] = fragments.as_groups(a_sides.flatten(1, 2)), fragments.as_units(list(b_sides))
 
-    def arguments(self, source: Tensor, shrunk: Tensor, out: Tensor) -> _MatmulArguments:
-        tensors = (self._weights, self._affine, self._a, self._b, source, shrunk, out)
-        sizes = (self._inputs, self._outputs, len(out) // len(source), self._steps, self._strips, self._a.shape[3])
-        return _MatmulArguments(*map(address, tensors), *sizes)
+    def arguments(self, source: Tensor, shrunk: Tensor | None, out: Tensor, pairs_a_row: int) -> _MatmulArguments:
+        sizes = (self._inputs, self._outputs, pairs_a_row, self._steps, self._strips, self.ranks // RANK_GROUP)
+        return _MatmulArguments(*self._held, source.data_ptr(), address(shrunk), out.data_ptr(), *sizes)
 
 
 class HopperExperts:
@@ -139,17 +140,22 @@ class HopperExperts:
         x = p.x.clone() if p.x.data_ptr() % 16 else p.x
         input_weights = p.topk_weights.float() if p.weight_on_input else None
         hidden, down = x.new_empty(P, p.intermediate), x.new_empty(P, p.hidden)
-        shrunk = [x.new_empty(P, matmul.ranks * adapted) for matmul in self._matmuls]
+        shrunk = [x.new_empty(P, matmul.ranks) if adapted else None for matmul in self._matmuls]
         planned, _memory = plan(p, shape, adapted)
         first, second = self._matmuls
         arguments = _Arguments(
-            (first.arguments(x, shrunk[0], hidden), second.arguments(hidden, shrunk[1], down)),
+            (first.arguments(x, shrunk[0], hidden, p.top_k), second.arguments(hidden, shrunk[1], down, 1)),
             *(planned, address(input_weights), address(self._shared_a) if adapted else None),
             *(p.local_experts, self.rank // RANK_GROUP, p.activation.alpha, p.activation.limit),
         )
-        blocks = shape.blocks_per_sm * torch.cuda.get_device_properties(x.device).multi_processor_count
+        blocks = shape.blocks_per_sm * _processors(x.device)
         kernel.launch(blocks, shape.threads, shape.ring(self._layout)[1], [arguments], early=True)
         return hidden, down
+
+
+@functools.cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _sides(p: Problem) -> tuple[list[Projection], list[Projection]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def plan(p: Problem, shape: Shape, adapted: bool) -> tuple[Plan, Tensor]:
     blocks = min(E, P) + P // shape.widest
     words = (4, _RUN_WORDS * blocks, _RUN_WORDS * min(P, blocks + E * L) * adapted, 2 * P, blocks)
     memory = p.topk_ids.new_empty(sum(words), dtype=torch.int32)
-    out = Plan(*(memory.data_ptr() + 4 * sum(words[:i]) for i in range(len(words))))
+    out = Plan(*itertools.accumulate([4 * count for count in words[:-1]], initial=memory.data_ptr()))
     token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
     pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, p.experts)
     arguments = (pairs, out, *map(ctypes.c_int, (E, shape.widest, shape.width_step)))

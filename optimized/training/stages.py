@@ -14,6 +14,7 @@ from moecheck.optimized.kernels.activate import Parameters
 from moecheck.optimized.kernels.activate_back import activate_back_kernel, add_dots_kernel
 from moecheck.optimized.kernels.factor_gradient import factor_gradient_kernel
 from moecheck.optimized.kernels.project_back import project_back_kernel
+from moecheck.optimized.launching import cdiv
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.stages import emits_ptx
 from moecheck.optimized.stored import StoredMatrix
@@ -53,7 +54,7 @@ def project_back(
     (rows, N), is_gated = gradients[0].shape, len(matrices) == 2
     out, (d_shrunk, lora_a) = gradients[0].new_empty(pairs.pairs, inputs), adapters or (None, None)
     L, E, R, _ = (0, 0, 0, 0) if lora_a is None else lora_a.shape
-    project_back_kernel[(len(by_expert.block_experts) * triton.cdiv(inputs, tile.outputs),)](
+    project_back_kernel[(len(by_expert.block_experts) * cdiv(inputs, tile.outputs),)](
         *(gradients[0], gradients[1] if is_gated else None, matrices[0], matrices[1] if is_gated else None),
         *(d_shrunk, lora_a, out, by_expert.sorted_ids, by_expert.block_experts, pairs.token_slot, pairs.slot_enabled),
         *(pairs.pairs, pairs.topk_ids.shape[1], E, L, pairs.pairs // rows, N, inputs, R),
@@ -77,7 +78,7 @@ def activate_back(
     d_weights = d_hidden.new_zeros(experts.shape, dtype=torch.float32)
     (gate, up), (d_gate, d_up) = ((*each, None)[:2] for each in (projected, gradients))
     rows, columns = _row_tile(d_hidden)
-    activate_back_kernel[(triton.cdiv(len(d_hidden), rows),)](
+    activate_back_kernel[(cdiv(len(d_hidden), rows),)](
         *(d_hidden, gate, up, weights, experts, d_gate, d_up, d_weights, *d_hidden.shape, Parameters.of(f)),
         NAME=f.curve,
         ROWS=rows,
@@ -89,7 +90,7 @@ def activate_back(
 def add_dots(out: Tensor, by_token: Tensor, table: Tensor, experts: Tensor, by_expert: bool) -> None:
     """Add to `out` [T, k] the dot product of each token's row with its pair's, or its expert's."""
     rows, columns = _row_tile(by_token)
-    add_dots_kernel[(triton.cdiv(out.numel(), rows),)](
+    add_dots_kernel[(cdiv(out.numel(), rows),)](
         *(by_token, table, experts, out, out.numel(), out.shape[1], by_token.shape[1]),
         BY_EXPERT=by_expert,
         ROWS=rows,
@@ -103,7 +104,7 @@ def factor_gradient(
     """`wide` has a row for each token, or for each pair. `low` [T·k, R] may be some columns of a wider tensor."""
     out, N, R = torch.empty_like(like) if groups.listed is None else torch.zeros_like(like), wide.shape[1], low.shape[1]
     tile = factor_tile(wide.device, wide.dtype, N, R)
-    programs = min(len(groups.starts) - 1, len(low)) * triton.cdiv(N, tile.outputs) * triton.cdiv(R, tile.depth)
+    programs = min(len(groups.starts) - 1, len(low)) * cdiv(N, tile.outputs) * cdiv(R, tile.depth)
     factor_gradient_kernel[(programs,)](
         *(wide, low, weights, *groups, out, len(low) // len(wide), N, R, low.stride(0), *((1, N) if is_a else (R, 1))),
         PAIRS=tile.pairs,
