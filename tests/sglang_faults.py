@@ -17,10 +17,16 @@ from tests.vllm_faults import changed
 
 
 def audited(checkpoint, adapters):
-    """The command's exit status, and the manager that it made."""
+    """The command's exit status, the manager that it made, and the adapters in its slots after each step."""
     options = ["--engine=sglang", f"--model={checkpoint}", "--tokens=2", *(f"--adapter={each}" for each in adapters)]
-    with mock.patch.object(serving, "run", wraps=serving.run) as run:
-        return cli._app(["audit"])(["audit", *options], standalone_mode=False), run.call_args.args[0]
+    original, slots = serving.step, []
+
+    def step(manager, *arguments):
+        original(manager, *arguments)
+        slots.append([manager.lora_refs[uid].lora_path for uid in manager.memory_pool.buffer_id_to_uid if uid])
+
+    with mock.patch.object(serving, "step", side_effect=step) as stepped:
+        return cli._app(["audit"])(["audit", *options], standalone_mode=False), stepped.call_args.args[0], slots
 
 
 def faults(layer):
@@ -37,7 +43,7 @@ def faults(layer):
 def main(checkpoint, fused, *adapters):
     if not torch.cuda.is_available():
         sglang_on_cpu.install()
-    status, manager = audited(checkpoint, adapters)
+    status, manager, slots = audited(checkpoint, adapters)
     first, second = list(manager.lora_refs)[:2]
 
     def watched(request, planted):
@@ -48,7 +54,7 @@ def main(checkpoint, fused, *adapters):
     with torch.inference_mode():
         manager.fetch_new_loras({None, first, second})
         planted = faults(manager.base_model.model.layers[2].mlp.experts)
-        found = {"status": status} | {name: watched(first, each) for name, each in planted.items()}
+        found = {"status": status, "slots": slots} | {name: watched(first, each) for name, each in planted.items()}
         found["fused"] = watched(serving.added(manager, fused), contextlib.nullcontext())
     sys.stdout.write(json.dumps(found) + "\n")
 

@@ -27,7 +27,8 @@ def test_faults_in_sglangs_layers_are_traced(tmp_path):
     assert ran.returncode == 0, ran.stderr[-3000:]
     found = json.loads(ran.stdout.splitlines()[-1])
     assert found["status"] == 0
-    assert "All 3 MoE layers are right; 9 of 12 calls were judged." in ran.stdout
+    assert found["slots"][-1] == found["slots"][0][::-1]  # each took the other's
+    assert "All 3 MoE layers are right; 15 of 18 calls were judged. They ran in SGLang's triton" in ran.stdout
     assert [each[1] for each in found["routed scaling"]] == ["pass"] * 3
     for name, (side, words) in EXPECTED.items():
         assert [each[:3] for each in found[name]] == [[0, "pass", ""], [1, "pass", ""], [2, "fail", side]], found[name]

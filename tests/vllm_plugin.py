@@ -73,12 +73,19 @@ def layer_verdict(scheme_name, changes, config=None, names=None):
 def engine_verdicts(checkpoint, adapters):
     arguments = ARGUMENTS | (ON_A_GPU if torch.cuda.is_available() else {})
     llm = serving.load(checkpoint, adapters, torch.bfloat16, len(PROMPT), arguments)
-    with watch(llm, checkpoint, adapters) as seen:
+    generate, ids = serving._generate, []
+
+    def noting_slots(*arguments, **sampling):
+        generate(*arguments, **sampling)
+        ids.extend(llm.apply_model(lambda model: list(model.lora_manager.lora_index_to_id)))
+
+    with watch(llm, checkpoint, adapters) as seen, mock.patch.object(serving, "_generate", noting_slots):
         serving.run(llm, adapters, [PROMPT])
     (layer,) = llm.apply_model(lambda model: model.model.layers[1].mlp.experts)
     slots = layer.w2_lora_b_stacked[0]
     return {
         "engine": [[each.status, each.back_end, each.reason] for each in seen.results],
+        "evicted for": dict(zip(ids[0], ids[-1], strict=True)),
         "weights left in vLLM": sum(each.numel() for each in layer.base_layer.routed_experts.parameters()),
         "slots left in vLLM": slots.untyped_storage().nbytes() / slots[0].nbytes,
     }

@@ -14,6 +14,7 @@ import typer
 from rich.text import Text
 from typer import Option
 
+from moecheck import serving as plugin
 from moecheck.cli.display import console, say, say_outcome, status_text
 from moecheck.cli.options import Device
 from moecheck.core.case import DTYPES
@@ -93,6 +94,10 @@ def audit(
     if log_probs and prompts:
         _show_log_probs(score, model, adapters, prompts)
     status = 1 if seen.first_failure is not None else 0 if seen else 2
+    others = {each.layer for each in seen.results if plugin.EXPERTS_CLASS not in each.back_end}
+    if status == 0 and engine == "vllm" and plugin.is_on() and others:
+        say_outcome(2, f"{plugin.SETTING} is set, but the plugin did not serve {len(others)} of the layers. {seen}")
+        raise typer.Exit(2)
     say_outcome(status, str(seen))
     raise typer.Exit(status)
 

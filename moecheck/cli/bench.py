@@ -111,6 +111,9 @@ def bench(
     say()
     for line in summary(cells):
         say(f"{next(iter(cells[0].entries))}, {line}")
+    for name in list(cells[0].entries)[1:]:
+        if not any(cell.entries[name].microseconds for cell in cells):
+            left_out[name] = cells[0].entries[name].reason
     for name, reason in left_out.items():
         say(f"Left out: {name} ({reason:.160}).", "yellow")
     statuses = {entry.status for cell in cells for entry in cell.entries.values()}

@@ -57,7 +57,9 @@ class Seen:
             return f"Layer {first.layer} is the first to depart, in {first.back_end}: {_SIDES[first.side]}.{others}"
         judged = sum(each.status != "skip" for each in self.results)
         if self:
-            return f"All {len(layers['pass'])} MoE layers are right; {judged} of {self.calls} calls were judged."
+            back_ends = "; ".join(dict.fromkeys(each.back_end for each in self.results))
+            verdict = f"All {len(layers['pass'])} MoE layers are right; {judged} of {self.calls} calls were judged."
+            return f"{verdict} They ran in {back_ends}."
         unsure = sorted({*layers["skip"], *layers["inconclusive"]})
         reason = next((each.reason for each in self.results if not each), "the model did not run")
         return f"No call failed, but layers {name_indices(unsure)} could not be judged: {reason}."

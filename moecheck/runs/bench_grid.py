@@ -57,7 +57,11 @@ _ADAPTERS = (Adapters(0), *(Adapters(slots, rank, slots == 1) for slots in (1, 6
 GRIDS: dict[str, tuple[tuple[Row, ...], tuple[Adapters, ...], tuple[int, ...]]] = {
     "full": (ROWS, _ADAPTERS, (1, 4, 16, 128, 1024, 8192)),
     "quick": ((ROWS[0], Row(_QWEN), *ROWS[-3:]), (Adapters(0), Adapters(6, 16)), (1, 16, 1024)),
-    "backward": ((ROWS[0], Row(_QWEN)), _ADAPTERS[1:3], (1024, 4096, 16384)),
+    "backward": (
+        tuple(Row(name, {"weight_format": "plain"}) for name in ("gpt-oss-20b", _QWEN)),
+        _ADAPTERS[1:3],
+        (1024, 4096, 16384),
+    ),
 }
 
 # Each with the package that it needs.

@@ -27,18 +27,19 @@ _PER_CALL = ("x", "topk_ids", "topk_weights", "token_slot")
 def measure(
     case: Case, tokens: Sequence[int], targets: dict[str, Target], device: torch.device, ceilings: Ceilings
 ) -> Iterator[Cell]:
-    """The layer of `case` at each batch size, smallest first. Each target packs it once."""
+    """The layer of `case` at each batch size, smallest first. Each target packs it once, and is then freed."""
     whole = build(replace(case, tokens=max(tokens)), device)
-    contenders = {name: _Contender(target, whole) for name, target in targets.items()}
-    for count in sorted(tokens):
-        p, sized = whole.select(slice(count)), replace(case, tokens=count)
-        expectations: dict[Precision, Expectation] = {}
-        entries = {}
-        for name, contender in contenders.items():
-            entries[name] = contender.attempt(sized, p, expectations)
+    cells = [Cell(replace(case, tokens=T), ceilings.floor(whole.select(slice(T))), {}) for T in sorted(tokens)]
+    expectations: list[dict[Precision, Expectation]] = [{} for _ in cells]
+    for name, target in targets.items():
+        contender = _Contender(target, whole)
+        for cell, known in zip(cells, expectations, strict=True):
+            cell.entries[name] = contender.attempt(cell.case, whole.select(slice(cell.case.tokens)), known)
             if not is_healthy(device):
-                raise InputError(f"{name} left the device unusable on {sized}. {entries[name].reason}")
-        yield Cell(sized, ceilings.floor(p), entries)
+                raise InputError(f"{name} left the device unusable on {cell.case}. {cell.entries[name].reason}")
+        del contender
+        gc.collect()
+    yield from cells
 
 
 class _Contender:
@@ -57,6 +58,8 @@ class _Contender:
                 self._layer = self._target.prepare(self._whole)
             given = replace(self._whole, **{name: getattr(p, name).clone() for name in _PER_CALL})
             x, call, finish = bound(self._layer, given)
+            if getattr(self._layer, "binds_its_workspace", False):
+                self._kept = 0
             workspace, host = self._workspace(call), host_microseconds(call)
             timing, in_graph, output = time_layer(lambda _: call(), x, p.x.device)
             output = finish(output)

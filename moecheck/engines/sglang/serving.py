@@ -49,6 +49,8 @@ def run(manager: Any, tokens: int) -> None:
     first = list(manager.lora_refs)
     step(manager, [None, *first], tokens)
     step(manager, [None, *first], 1)
+    for old in first:  # so that they are evicted in this order
+        step(manager, [None, old], 1)
     for old in [*first[1:], *first[:1]]:
         step(manager, [None, added(manager, manager.lora_refs[old].lora_path)], 1)
 

@@ -11,6 +11,7 @@ from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection
 from moecheck.engines.calls import Held
 from moecheck.inputs.vllm_layout import from_vllm
+from moecheck.serving import EXPERTS_CLASS
 from moecheck.targets.vllm.served import kernel_of
 
 _AS_LOADED = ("TritonExperts",)  # with their subclasses. Other back ends repack, and may keep the shapes
@@ -18,7 +19,7 @@ _AS_LOADED = ("TritonExperts",)  # with their subclasses. Other back ends repack
 
 def can_be_read(layer: Any) -> bool:
     """Our own plugin packs the adapters too."""
-    return type(kernel_of(layer)).__name__ != "MoecheckExperts"
+    return type(kernel_of(layer)).__name__ != EXPERTS_CLASS
 
 
 def held_by(layer: Any, experts: Sequence[int], token: int) -> Held:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moecheck import serving as plugin
 from moecheck.core.dtypes import dtype_name
 from moecheck.core.errors import InputError
 from moecheck.engines.vllm.graphs import recording_graphs
@@ -26,7 +27,7 @@ def load(
     """`arguments` are the user's own for `LLM`, and take the place of these."""
     library.folder()
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if plugin.is_on() else "ERROR")  # it says why it declines
     usual: dict[str, Any] = {
         "dtype": dtype_name(dtype),
         "skip_tokenizer_init": True,
@@ -52,6 +53,8 @@ def run(llm: Any, adapters: Sequence[str], prompts: Sequence[Sequence[int]]) -> 
     """Every prompt with every adapter and with none, in one batch. Then each adapter alone, under a new id, in the
     order in which it takes over another's slot."""
     _generate(llm, prompts, [None, *(_request(number + 1, path) for number, path in enumerate(adapters))])
+    for number, path in enumerate(adapters, 1):  # so that they are evicted in this order
+        _generate(llm, prompts[:1], [_request(number, path)], max_tokens=1)
     for number, path in enumerate([*adapters[1:], *adapters[:1]], len(adapters) + 1):
         _generate(llm, prompts[:1], [_request(number, path)])
 
@@ -99,7 +102,7 @@ def _generate(llm: Any, prompts: Sequence[Sequence[int]], requests: Sequence[Any
     try:
         return llm.generate(
             [{"prompt_token_ids": list(ids)} for _ in requests for ids in prompts],
-            SamplingParams(max_tokens=_NEW_TOKENS, temperature=0, ignore_eos=True, detokenize=False, **sampling),
+            SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **{"max_tokens": _NEW_TOKENS} | sampling),
             lora_request=[request for request in requests for _ in prompts] if any(requests) else None,
             use_tqdm=False,
         )

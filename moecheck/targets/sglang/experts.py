@@ -96,6 +96,8 @@ def _bare_call(path: Path, p: Problem, **settings: bool) -> BareCall:
 class _Layer:
     """It holds nothing: each call brings its weights and adapters."""
 
+    binds_its_workspace = True  # so that a benchmark does not add up those of its batch sizes
+
     def __init__(self, path: Path, _: Problem, **settings: bool) -> None:
         self._path, self._settings = path, settings
 
