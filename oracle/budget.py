@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.activation_steps import Step, run_steps
-from moecheck.oracle.codes import flip_variance, largest_change, scaling_doubt
+from moecheck.oracle.codes import flip_variance, has_no_scale, largest_change, scaling_doubt
 from moecheck.oracle.formula import Arithmetic, Site
 from moecheck.oracle.matmuls import Matmul, times_squares
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract
@@ -50,6 +50,8 @@ class Variance(Arithmetic):
         added = flip_variance(rule, exact, coded, noise, scaling_doubt(self.contract, rule, exact))
         if not rule.has_power_of_two_scales:
             added += self.contract.variance("decoded", coded.square())
+        if (is_lost := has_no_scale(self.contract, rule, exact)) is not None:
+            added.masked_fill_(is_lost, torch.inf)
         return torch.cat([coded, noise, added], 1)
 
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:

@@ -42,6 +42,19 @@ def scaling_doubt(contract: Contract, rule: InputQuantization, v: Tensor) -> Dou
     return (_SUBNORMAL_STEP / 12**0.5 / scales).clamp(contract.scaling_doubt, _MOST_DOUBT)
 
 
+def has_no_scale(contract: Contract, rule: InputQuantization, v: Tensor) -> Tensor | None:
+    """Where a dynamic scale in float16 has under 8 of its subnormal steps.
+
+    Rounded down, it then cuts the largest values by over 1/16, which is more than FP8's own rounding.
+    """
+    if contract.format_at("input_scaling") != torch.float16 or not (
+        rule.scaling == "float" or isinstance(rule, BatchScale)
+    ):
+        return None
+    amax = rule.amax(v)
+    return (rule.scales(amax) < 8 * _SUBNORMAL_STEP) & (amax > 0)
+
+
 def scale_doubt(rule: InputQuantization, doubt: Doubt) -> Doubt:
     """Of a scale that no `amax` moves. It is rounded as any other, which shows in every value that saturates."""
     return (rule.doubt if isinstance(rule, BatchScale) else 0.0) + (doubt if rule.scaling == "static" else 0.0)

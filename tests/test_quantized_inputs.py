@@ -197,3 +197,10 @@ def test_an_expert_whose_share_is_too_small_to_square_raises_no_alarm():
     case = Case(11, 63, 3, 8, 2, activation="swiglu_oai", ranks=ranks, values="loud_token", seed=24835)
     p = build(replace(case, activation_parameters=(1.25, 2.5, 0.5), input_quantization="fp8-group", padded_tokens=True))
     assert judge(p, LINEAR(p))
+
+
+@pytest.mark.parametrize("seed", [0, 15])
+def test_a_dynamic_scale_of_a_few_steps_of_float16_is_inconclusive_if_that_is_declared(seed, device):
+    case = Case(17, 512, 32, 33, 2, "float16", values="faint", input_quantization="fp8-token", repeated_ids=True)
+    assert run_case(replace(case, seed=seed), as_target(InTheDtypeOfX), device).status == "inconclusive"
+    assert run_case(replace(case, seed=seed), LINEAR, device).status == "pass"
