@@ -47,7 +47,8 @@ class Variance(Arithmetic):
         if not s.projections[name].input_quantization:
             return torch.cat([v, largest_change(rule, exact, rule.scales(rule.amax(exact))).square() / 3], 1)
         coded = super().quantize(s, name, exact, early)
-        added = flip_variance(rule, exact, coded, noise, scaling_doubt(self.contract, rule, exact))
+        flips_others = name != "down" and "down" in s.projections and bool(s.projections["down"].input_quantization)
+        added = flip_variance(rule, exact, coded, noise, scaling_doubt(self.contract, rule, exact), flips_others)
         if not rule.has_power_of_two_scales:
             added += self.contract.variance("decoded", coded.square())
         if (is_lost := has_no_scale(self.contract, rule, exact)) is not None:

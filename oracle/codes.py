@@ -17,6 +17,9 @@ from moecheck.oracle.rounding import Contract
 _SHARES = {0.5: 1 / 3, 1.5: 1 / 12, 3.5: 1 / 32}
 # No limit is under √32·σ. So with this share of its square in the variance, one flip that nobody expected still passes.
 RARE_FLIP = _SHARES[3.5]
+# A flip of x moves the hidden values, whose own flips are followed to 3½σ. With these shares it moves gate and up by 2σ
+# each, and so a hidden value by at most √8·σ, which leaves a quarter more for the activation's curve.
+_SHARES_OF_X = {0.5: 1 / 4, 3.5: 1 / 4}
 # Of a row's norm. With a step Δ, the error of normal values has a correlation of about 2·exp(−2π²σ²/Δ²) with them: 0.3%
 # where it is half their size, and all of it soon after. Past that, what a finer scale keeps is signal and not noise.
 _MOST_LOST = 1 / 2
@@ -94,12 +97,14 @@ def squared_swing(rule: InputQuantization, v: Tensor, coded: Tensor, reach: Tens
     return (rule.encode(ends, scales) * scales - coded).square_().amax((0, 1))
 
 
-def flip_variance(rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt) -> Tensor:
+def flip_variance(
+    rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt, flips_others: bool = False
+) -> Tensor:
     """Of what a kernel makes of `v`, around `coded`. `doubt` is the relative σ of its scale and of its division."""
     sigma = variance.sqrt()
     own = sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs()  # by those, division is exact
     total = torch.zeros_like(v)
-    for sigmas, share in _SHARES.items():
+    for sigmas, share in (_SHARES_OF_X if flips_others else _SHARES).items():
         scales = scales_within(rule, v, sigmas * sigma, sigmas, doubt)
         total.add_(squared_swing(rule, v, coded, sigmas * own, scales), alpha=share)
     is_open, scales = open_scales(rule, v)

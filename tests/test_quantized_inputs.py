@@ -204,3 +204,12 @@ def test_a_dynamic_scale_of_a_few_steps_of_float16_is_inconclusive_if_that_is_de
     case = Case(17, 512, 32, 33, 2, "float16", values="faint", input_quantization="fp8-token", repeated_ids=True)
     assert run_case(replace(case, seed=seed), as_target(InTheDtypeOfX), device).status == "inconclusive"
     assert run_case(replace(case, seed=seed), LINEAR, device).status == "pass"
+
+
+def test_a_flip_of_x_that_flips_hidden_values_raises_no_alarm():
+    """Token 62 has a weighted input of 2.5019 steps, which float16 makes a tie."""
+    case = Case(
+        63, 96, 32, 1, 1, "float16", values="faint", routing="skewed", seed=37072, input_quantization="mxfp4-floor"
+    )
+    p = build(replace(case, weight_on_input=True, negative_ids=True))
+    assert judge(p, LINEAR(p), LINEAR.precision)
