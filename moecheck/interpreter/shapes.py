@@ -1,5 +1,5 @@
-"""Working out each block type and each broadcast once. Triton does it anew for every result, which is half of a
-kernel's time here."""
+"""Working out each block type and each broadcast once. Triton does it anew for every result, which is over a third
+of a kernel's time here."""
 
 from collections.abc import Callable
 from typing import Any
