@@ -184,16 +184,23 @@ def test_a_key_that_cannot_be_applied_is_refused_by_name(changes, message, mixtr
         only_case(configured(mixtral, tmp_path, **changes))
 
 
+def require_family(family):
+    if family not in families.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+
+
 @pytest.mark.parametrize(
     "family", ["dbrx", "deepseek_v4", "gemma4", "inkling2", "jetmoe", "llama4", "nemotron_h", "step3p7"]
 )
 def test_the_reference_equals_a_familys_own_experts(family, tmp_path):
+    require_family(family)
     status, details = families.outcome(family, tmp_path, with_prompt=family == "gemma4")
     assert status == "read", details
     assert details.endswith("captured") == (family == "gemma4")
 
 
 def test_a_family_with_another_formula_is_told_why(tmp_path):
+    require_family("ergo")
     status, details = families.outcome("ergo", tmp_path)
     assert (status, "normalize their output" in details) == ("refused", True)
 

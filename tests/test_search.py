@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moecheck import Case, InputError, Supports
+from moecheck import Case, InputError, Supports, build
 from moecheck.core.pins import Pins
 from moecheck.fuzz.search.features import features
 from moecheck.fuzz.search.space import SCALES, Space
@@ -102,3 +102,30 @@ def test_a_pin_leaves_the_rest_to_vary(pins, processes, wanted):
 def test_options_that_would_test_nothing_are_refused(space):
     with pytest.raises(InputError, match=r"no \w+ "):
         next(survey(space, "small"))
+
+
+def drawn(supports, pins=None, count=40):
+    return [numbered_case(Space(supports, pins or Pins()), "small", 0, number) for number in range(count)]
+
+
+def test_a_kernel_for_listed_widths_gets_several_of_them_and_no_others():
+    supports = Supports(widths=(96, 40, 224), weight_formats=("plain",))
+    widths = {width for case in drawn(supports) for width in (case.hidden, case.intermediate // case.tp)}
+    assert widths == {40, 96, 224}
+    assert "widths" in supports.refusal(Case(1, 64, 96, 2, 1))
+
+
+def test_an_alignment_with_one_block_size_that_needs_slots_gets_cases():
+    others = {"smaller": {"block_size": {"max": 63}}, "larger": {"block_size": {"min": 65}}}
+    supports = Supports(stage="align", excludes={"no slots": {"slots": 0}, **others})
+    assert {(case.block_size, case.slots > 0) for case in drawn(supports)} == {(64, True)}
+
+
+def test_a_kernel_with_one_global_scale_gets_nvfp4_cases_that_have_one():
+    supports = Supports(weight_formats=("plain", "nvfp4"), excludes={"one scale": {"unequal_global_scales": True}})
+    cases = drawn(supports)
+    assert {(case.weight_format, case.equal_global_scales) for case in cases} == {("plain", False), ("nvfp4", True)}
+    case = next(case for case in cases if case.equal_global_scales and case.owned_experts)
+    equal, unequal = build(case), build(replace(case, equal_global_scales=False))
+    assert torch.equal(equal.gate.global_scales, equal.up.global_scales)
+    assert not torch.equal(unequal.gate.global_scales, unequal.up.global_scales)

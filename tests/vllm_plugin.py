@@ -56,7 +56,7 @@ def layer_verdict(scheme_name, changes, config=None, names=None):
     with mock.patch.object(served, "with_one_global_scale", lambda p: p):  # only Marlin needs that
         call = served.bare_call(scheme, "auto", p)
     tensors = dict(call.tensors)
-    for name, tensor in by_expert(p):
+    for name, tensor in by_expert(p, scheme.container):
         module, _, part = f"experts.{name}".rpartition(".")
         if names and part in names:
             del tensors[f"{module}.{part}"]
@@ -71,7 +71,7 @@ def layer_verdict(scheme_name, changes, config=None, names=None):
 
 
 def engine_verdicts(checkpoint, adapters):
-    arguments = ARGUMENTS | (ON_A_GPU if torch.cuda.is_available() else {})
+    arguments = ARGUMENTS | (ON_A_GPU | {"moe_backend": "auto"} if torch.cuda.is_available() else {})
     llm = serving.load(checkpoint, adapters, torch.bfloat16, len(PROMPT), arguments)
     generate, ids = serving._generate, []
 

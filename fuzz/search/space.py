@@ -229,14 +229,15 @@ class _Draft:
     def _choose_sizes(self) -> None:
         without_matmul = self.case.stage in ("route", "align", "activate", "combine")
         larger = _LARGER if self._scale not in ("tiny", "small") or without_matmul else ()
+        widths = self._supports.widths or (*_WIDTHS, *larger)
         # Widths first go to a size at which errors can be told apart. Then each size in turn has first call.
         for name in (name for name in ("hidden", "intermediate") if name not in self._pins.fields):
             self._try(**{name: 32})
         steps = [
             lambda: self._choose_size("tokens", (*_TOKENS, *larger, *dispatch_tokens(self.case))),
-            lambda: self._choose_size("hidden", (*_WIDTHS, *larger)),
+            lambda: self._choose_size("hidden", widths),
             self._choose_experts,
-            lambda: self._choose_size("intermediate", (*_WIDTHS, *larger)),
+            lambda: self._choose_size("intermediate", widths),
             self._choose_adapters,
         ]
         if self._scale != "tiny":  # leave some of the room to each, or the first would take it all

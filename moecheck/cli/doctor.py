@@ -98,7 +98,8 @@ def _try(name: str, device: "torch.device") -> str:
     else:
         with Worker(name, str(device)) as worker:
             result, notes = worker.run(_small_case(Supports(**worker.info["supports"]))), worker.info["target_notes"]
-    return result.status + f": {result.reason}" * bool(result.reason) + "".join(f"  ({note})" for note in notes[:1])
+    reason = result.reason.partition("\n")[0]  # a crash's traceback follows
+    return result.status + f": {reason}" * bool(reason) + "".join(f"  ({note})" for note in notes[:1])
 
 
 def _small_case(supports: Supports) -> Case:

@@ -213,6 +213,7 @@ class Case:
     strided_gradient: bool = declare(
         False, values=bool, read_by={"layer"}, role="call", words="with an incoming gradient that is not contiguous"
     )
+    equal_global_scales: bool = declare(False, values=bool, read_by=_EXPERTS | {"project"}, role="layer")
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -332,6 +333,8 @@ class Case:
     def _check_kinds_agree(self) -> None:
         if self.fp8_activations and self.storage.family != "fp8":
             raise InputError(f"fp8_activations needs FP8 weights; weight_format is {self.weight_format}")
+        if self.equal_global_scales and (not self.storage.has_global_scales or self.source is not None):
+            raise InputError("equal_global_scales needs generated NVFP4 weights")
         if self.input_quantization in RULES and (self.fp8_activations or self.values == "exact"):
             raise InputError("input_quantization cannot go with fp8_activations, or with values 'exact'")
         if self.values in _PLAIN_ONLY_VALUES and self.weight_format != "plain":
@@ -488,7 +491,8 @@ class Case:
             parts.append("then T=" + ",".join(map(str, self.calls)))
         inputs = {name: getattr(self, name) for name in ("routing", "assignment", "values", "indices")}
         parts += [value for name, value in inputs.items() if value != DEFAULTS[name]]
-        flags = [name for name in (*FLAGS, "past_limit", *BACKWARD_FLAGS) if name not in ("bias", "fp8_activations")]
+        others = ("past_limit", "equal_global_scales", *BACKWARD_FLAGS)
+        flags = [name for name in (*FLAGS, *others) if name not in ("bias", "fp8_activations")]
         parts += [name.replace("_", " ") for name in flags if getattr(self, name)]
         return "  ".join(parts + ["+relations"] * self.relations)
 

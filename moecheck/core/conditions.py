@@ -17,7 +17,7 @@ _KINDS = tuple(name for name, each in FIELDS.items() if each.choices)
 _DERIVED = ("local_rank", "local_intermediate", "either_width", "elements", "pairs")
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", *_DERIVED)
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
-_DERIVED_FLAGS = ("further_calls", "disabled_slot", "shifted_logits", "other_parameters")
+_DERIVED_FLAGS = ("further_calls", "disabled_slot", "shifted_logits", "other_parameters", "unequal_global_scales")
 _FLAGS = (*FLAGS, *BACKWARD_FLAGS, "relations", *_OF_RANKS, *_DERIVED_FLAGS)
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
@@ -53,6 +53,9 @@ def fact(case: Case, name: str) -> Any:
         return case.logit_shift != 0
     if name == "other_parameters":
         return bool(case.activation_parameters)
+    if name == "unequal_global_scales":  # a checkpoint's are not known from its case
+        is_generated = case.source is None and case.saved_call is None
+        return is_generated and case.gated and case.storage.has_global_scales and not case.equal_global_scales
     if name == "pairs":
         return case.tokens * case.top_k
     if name == "local_intermediate":

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from moecheck.core.case import DEFAULTS, Case, size_step, unused_fields
+from moecheck.core.case import DEFAULTS, FIELDS, Case, size_step, unused_fields
 from moecheck.core.case_parts import Split
 from moecheck.core.errors import InputError
 from moecheck.core.formats import find_format
@@ -14,7 +14,13 @@ from moecheck.core.supports import Supports
 
 _USUAL_RANK = 8
 # What may be changed beside, where a target excludes a case as it is.
-_REPAIRS: tuple[dict[str, Any], ...] = ({"fp8_activations": True}, {"shared_a": True}, {"ranks": (1,)}, {"top_k": 1})
+_REPAIRS: tuple[dict[str, Any], ...] = (
+    {"fp8_activations": True},
+    {"shared_a": True},
+    {"equal_global_scales": True},
+    {"ranks": (1,)},
+    {"top_k": 1},
+)
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,14 @@ class Resizer:
         inner = math.lcm(size_step(now["weight_format"], tp, group, inputs), tp * supports.intermediate_multiple)
         sharded = split.tp if split.sharded_adapters else 1
         outer = math.lcm(size_step(now["weight_format"], 1, group, inputs), supports.hidden_multiple, sharded)
-        for name, step in (("hidden", outer), ("intermediate", inner), ("shared_intermediate", inner)):
-            if name not in self.pins.fields and name not in unused_fields(now["stage"]):
-                now[name] += -now[name] % step
+        for name, step, shards in (
+            ("hidden", outer, 1),
+            ("intermediate", inner, tp),
+            ("shared_intermediate", inner, tp),
+        ):
+            if now[name] and name not in self.pins.fields and name not in unused_fields(now["stage"]):
+                listed = (width * shards for width in supports.widths if width * shards % step == 0)
+                now[name] = next((size for size in listed if size >= now[name]), now[name] + -now[name] % step)
         if split.sharded_adapters and self.pins.rank is None:
             now["ranks"] = tuple(rank + -rank % sharded * (rank == max(now["ranks"])) for rank in now["ranks"])
         return Case(**now)
@@ -51,6 +62,8 @@ class Resizer:
             found |= {name: DEFAULTS[name] for name in ("group_size", "zero_points")}
         elif not case.storage.has_groups and now["group_size"] not in self.supports.group_sizes:
             found["group_size"] = self.supports.group_sizes[0]
+        if not find_format(now["weight_format"]).has_global_scales:
+            found["equal_global_scales"] = False
         if now["activation"] != case.activation:
             found["activation_parameters"] = ()
         return found
@@ -71,6 +84,9 @@ class Resizer:
         if not changes.keys() & {"weight_format", "group_size"}:
             grouped = (name for name in self.supports.weight_formats if find_format(name).has_groups)
             others += [{"weight_format": name, "group_size": g} for name in grouped for g in self.supports.group_sizes]
+        if case.stage == "align" and "block_size" not in changes:
+            sizes = FIELDS["block_size"].draws
+            others += [{"block_size": size} | slots for slots in ({}, {"ranks": (1,)}) for size in sizes]
         for repair in (*_REPAIRS, *others):
             with contextlib.suppress(InputError):
                 mended = case if "ranks" in repair and case.ranks else self.aligned(case, repair)

@@ -67,6 +67,7 @@ class Supports:
     routers: tuple[str, ...] = DEFAULT_ROUTERS  # of a stage that gets logits
     shared_gate: bool = False  # of a block: `p.shared_gate` may weight its shared expert
     one_adapter: bool = False  # as in a trainer, there is always one slot, and every token takes it
+    widths: tuple[int, ...] = ()  # the only values of H, and of a rank's I, that it was compiled for; else any
 
     def __post_init__(self) -> None:
         for declared in (FIELDS[name] for name in LISTED):
@@ -85,6 +86,9 @@ class Supports:
         for size in self.group_sizes:
             FIELDS["group_size"].check("each of Supports.group_sizes", size)
         object.__setattr__(self, "group_sizes", tuple(self.group_sizes))
+        if not isinstance(self.widths, list | tuple) or any(type(each) is not int or each < 1 for each in self.widths):
+            raise InputError(f"Supports.widths must list positive integers; got {self.widths!r:.60}")
+        object.__setattr__(self, "widths", tuple(sorted(self.widths)))
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if not (value is None and name.startswith("max")) and (type(value) is not int or value < least):
@@ -147,6 +151,8 @@ class Supports:
         ):
             if size % multiple:
                 return f"{name} must be a multiple of {multiple}"
+            if size and self.widths and size not in self.widths:
+                return f"{name} must be one of the widths that the target lists"
         for name, size, limit in (
             ("experts", case.experts, self.max_experts),
             ("slots", case.slots, self.max_slots),

@@ -33,6 +33,7 @@ _BUILT_IN = {
     "optimized-peft": "moecheck.targets.transformers:OPTIMIZED",
     "axolotl": "moecheck.targets.axolotl:TARGET",
     "liger": "moecheck.targets.liger:TARGET",
+    "flashinfer-lora": "moecheck.targets.flashinfer:TARGET",
     "sglang-experts": "moecheck.targets.sglang.experts:TARGET",
     "sglang-lora": "moecheck.targets.sglang.lora_hooks:CLASSIC",
     "sglang-lora-virtual": "moecheck.targets.sglang.lora_hooks:VIRTUAL",

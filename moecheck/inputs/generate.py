@@ -163,7 +163,10 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _base_projections(case: Case, device: torch.device, experts: tuple[int, ...]) -> dict[str, Projection]:
-    return {name: _base_projection(case, name, device, experts) for name in ("gate", "up", "down")[not case.gated :]}
+    base = {name: _base_projection(case, name, device, experts) for name in ("gate", "up", "down")[not case.gated :]}
+    if case.equal_global_scales and case.gated:
+        base["up"] = replace(base["up"], global_scales=base["gate"].global_scales)
+    return base
 
 
 def _shared_expert(case: Case, device: torch.device) -> SharedExpert | None:

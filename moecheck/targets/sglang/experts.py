@@ -105,7 +105,7 @@ class _Layer:
         pass
 
     def __call__(self, p: Problem) -> Tensor:
-        with library.importable():
+        with library.importable(), library.on_its_triton():
             return _bare_call(self._path, p, **self._settings)()
 
     def bound(self, p: Problem) -> tuple[Tensor, Callable[[], Tensor], Callable[[Tensor], Tensor]]:
@@ -113,7 +113,7 @@ class _Layer:
         call = _bare_call(self._path, p, **self._settings, for_graph=p.x.is_cuda)
         with library.importable():
             timed = self._path(call.tensors, call.settings)
-        return call.tensors["x"], library.importable()(timed), lambda output: output
+        return call.tensors["x"], library.importable()(library.on_its_triton()(timed)), lambda output: output
 
 
 def target(path: Path, supports: Supports, *modules: str, **settings: Any) -> PreparedTarget:

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
+from triton.compiler.errors import CompilationError
 
-from moecheck.core.errors import InputError
+from moecheck.core.errors import InputError, Unsupported
 from moecheck.targets.sglang import calls, source_tree
 
 KNOWN_VERSION = "1.0.1"
+_OLD_TRITON = "3.6."  # it cannot take `tl.cdiv` of constants as a constant, as the kernel of virtual experts does
 
 
 @functools.cache
@@ -61,3 +64,14 @@ def importable() -> Iterator[None]:
     """Around any use of SGLang."""
     with contextlib.nullcontext() if torch.cuda.is_available() else source_tree.importable():
         yield
+
+
+@contextlib.contextmanager
+def on_its_triton() -> Iterator[None]:
+    """That a kernel does not compile with an older Triton than SGLang pins is no fault of it."""
+    try:
+        yield
+    except CompilationError as error:
+        if triton.__version__.startswith(_OLD_TRITON) and "tl.cdiv" in str(error):
+            raise Unsupported(f"this path needs a later Triton than {triton.__version__}") from error
+        raise

@@ -30,13 +30,13 @@ def as_checkpoint(p: Problem) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return _config(w13), tensors
 
 
-def by_expert(p: Problem) -> Iterator[tuple[str, Tensor]]:
-    """The tensors as compressed-tensors saves them, under names such as `3.up_proj.weight_scale`."""
+def by_expert(p: Problem, container: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors as compressed-tensors saves them in that `format`, under names such as `3.up_proj.weight_scale`."""
     for name, q in p.projections.items():
         tensors = _tensors(q)
         if q.format == "mxfp4":
             tensors["weight_packed"] = tensors.pop("weight")
-        elif q.format == "int8" and q.input_quantization:
+        elif container == "int-quantized":
             tensors = {"weight": q.weight, "weight_scale": q.scales}
         elif q.global_scales is not None:
             tensors["weight_global_scale"] = q.global_scales.reciprocal()[:, None]

@@ -13,12 +13,14 @@ from moecheck.core.problem import Problem
 from moecheck.targets.vllm import library
 from moecheck.targets.vllm.checkpoint_weights import as_checkpoint
 from moecheck.targets.vllm.experts import moe_config, vllm_target
+from moecheck.targets.vllm.humming_tables import compile_only_what_runs
 from moecheck.targets.vllm.library import MOE, QUANTIZATION, find
 from moecheck.targets.vllm.weights import Weights
 
 library.start()
 if not importlib.util.find_spec("humming"):
     raise InputError("Humming was not found: `pip install humming-kernels`")
+compile_only_what_runs()
 _INDEXED: Any = find("HummingIndexedExperts", f"{MOE}.experts.fused_humming_moe")
 
 
@@ -58,7 +60,11 @@ TARGET = replace(
         activation_parameters=True,
         repeated_ids=True,
         excludes={
-            "scales that are powers of two go with bfloat16": {"weight_format": ("mxfp4", "mxfp8"), "dtype": "float16"}
+            "scales that are powers of two go with bfloat16": {"weight_format": ("mxfp4", "mxfp8"), "dtype": "float16"},
+            "interleaved, gate and up have one global scale": {
+                "activation": "swiglu_oai",
+                "unequal_global_scales": True,
+            },
         },
     ),
     source=library.source(),

@@ -6,6 +6,7 @@ from moecheck.core.precision import USUAL_PLACES, Precision
 from moecheck.targets.vllm.adapters import is_recent
 from moecheck.targets.vllm.experts import vllm_target
 from moecheck.targets.vllm.library import MOE, find, start
+from moecheck.targets.vllm.marlin_weights import ONE_GLOBAL_SCALE
 
 _SINCE_0_35: dict[str, Any] = {
     "weight_formats": ("mxfp4", "mxfp8", "nvfp4", "int4", "int8"),
@@ -14,6 +15,7 @@ _SINCE_0_35: dict[str, Any] = {
     "activation_parameters": True,
     "repeated_ids": True,
     "excludes": {
+        **ONE_GLOBAL_SCALE,
         "scales that are powers of two go with bfloat16": {"weight_format": ("mxfp4", "mxfp8"), "dtype": "float16"},
         "vLLM gives NVFP4 no biases": {"weight_format": "nvfp4", "bias": True},
         "Marlin's INT8 has no zero points": {"weight_format": "int8", "zero_points": True},

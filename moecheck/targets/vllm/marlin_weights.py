@@ -16,6 +16,8 @@ from moecheck.targets.vllm.library import QUANTIZATION, find
 from moecheck.targets.vllm.weights import Weights, config_of, group_size, integer_config, two_projections
 
 _LINEAR_IN_UP = ("silu", "gelu", "gelu_tanh")
+_ONE_SCALE = "Marlin has one global scale for gate and up"
+ONE_GLOBAL_SCALE = {_ONE_SCALE: {"unequal_global_scales": True}}  # for `Supports.excludes`
 
 
 def _utility(name: str, suffix: str = "") -> Any:
@@ -65,7 +67,7 @@ def with_one_global_scale(p: Problem) -> Problem:
     if gate is None or up is None or down is None or torch.equal(gate, up):
         return p
     if p.rank or p.activation.name not in _LINEAR_IN_UP:
-        raise Unsupported("Marlin has one global scale for gate and up, and these differ")
+        raise Unsupported(f"{_ONE_SCALE}, and these differ")
     return replace(p, up=replace(p.up, global_scales=gate), down=replace(p.down, global_scales=down * up / gate))
 
 

@@ -23,6 +23,8 @@ from moecheck.system.device import pick_device
 from moecheck.targets.vllm import library
 from moecheck.targets.vllm.activations import in_halves
 from moecheck.targets.vllm.experts import EVERYWHERE, MAX_EXPERTS
+from moecheck.targets.vllm.humming_tables import compile_only_what_runs
+from moecheck.targets.vllm.marlin_weights import ONE_GLOBAL_SCALE
 from moecheck.targets.vllm.schemes import SCHEMES, Scheme
 from moecheck.targets.vllm.served import PRECISION, ServedLayer, bare_call, kernel_of, rules_of
 
@@ -41,6 +43,8 @@ def target(scheme_name: str, back_end: str) -> PreparedTarget:
     if scheme_name not in SCHEMES or back_end not in back_ends():
         known = f"one of {', '.join(SCHEMES)}; and one of {', '.join(back_ends())}"
         raise InputError(f"the target is vllm/SCHEME/BACKEND, with {known}")
+    if back_end == "humming":
+        compile_only_what_runs()
     scheme = SCHEMES[scheme_name]
     layer = _probe(scheme, back_end).served.experts
     kind, rules = type(kernel_of(layer)), rules_of(layer)
@@ -61,7 +65,7 @@ def target(scheme_name: str, back_end: str) -> PreparedTarget:
         intermediate_multiple=128 if scheme.weight_format == "fp8-block" else _INTERMEDIATE_MULTIPLE,
         max_experts=MAX_EXPERTS,
         max_slots=None if kind.supports_lora() else 0,
-        excludes=EVERYWHERE,
+        excludes={**EVERYWHERE, **ONE_GLOBAL_SCALE},
     )
     return PreparedTarget(
         functools.partial(ServedLayer, scheme, back_end),

@@ -64,7 +64,7 @@ def bare_call(scheme: Scheme, back_end: str, p: Problem) -> BareCall:
             **parameters,
         },
     }
-    stored = {f"experts.{name}": tensor for name, tensor in by_expert(with_one_global_scale(p))}
+    stored = {f"experts.{name}": tensor for name, tensor in by_expert(with_one_global_scale(p), scheme.container)}
     return BareCall(calls.call_once, stored | _factors(p) | _batch(p), settings, (calls.one_rank, calls.Served))
 
 
