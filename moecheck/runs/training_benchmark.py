@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moecheck.core.backward import BackwardProblem
 from moecheck.core.case import Case
@@ -50,27 +51,40 @@ def _attempt(target: Target, case: Case, b: BackwardProblem, expectations: Calla
         if refusal := target.supports.refusal(case):
             raise Unsupported(refusal)
         given = replace(b, grad_output=-b.grad_output).with_leaves(lambda leaf: leaf.clone().requires_grad_())
-        _, call, finish = bound(target.prepare(given.layer), given.layer)
+        layer = target.prepare(given.layer)
+        made_from = layer.own_parameters() if hasattr(layer, "own_parameters") and case.slots else {}
+        _, call, finish = bound(layer, given.layer)
+        leaves = [*given.leaves.values(), *made_from]
 
-        def step() -> tuple[Any, Any]:
-            return given.differentiate(lambda _: finish(call()))
+        def clear_gradients() -> None:
+            for leaf in leaves:
+                leaf.grad = None
+
+        def step() -> Tensor:
+            clear_gradients()
+            output = finish(call())
+            output.backward(given.grad_output)
+            return output.detach()
 
         step()
         timing = time_call(step)
-        given.clear_gradients()
+        clear_gradients()
         given.grad_output.neg_()  # so that no earlier step's gradients can pass for the last one's
         gc.collect()
         before = requested_bytes("current")
         torch.cuda.reset_peak_memory_stats()
-        output, gradients = step()
+        output = step()
         torch.cuda.synchronize()
         peak = requested_bytes("peak") - before
+        for leaf in (leaf for leaf in made_from if leaf.grad is not None):  # into the problem's layout, off the clock
+            made_from[leaf].backward(leaf.grad, retain_graph=True)
+        gradients = {name: leaf.grad for name, leaf in given.leaves.items()}
     except Unsupported as error:
         return Entry("skip", str(error))
     except Exception as error:
         lack = out_of_memory(error)
         return Entry("oom", lack) if lack else Entry("crash", f"{type(error).__name__}: {error}")
     of_output, of_gradients = expectations(target.precision)
-    if not (verdict := of_output.judge(output.detach(), measure=False) and of_gradients.judge(gradients)):
+    if not (verdict := of_output.judge(output, measure=False) and of_gradients.judge(gradients)):
         return Entry(verdict.status, verdict.reason)
     return Entry("pass", "", timing.median, timing.spread, peak, in_graph=False)

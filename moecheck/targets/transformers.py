@@ -62,6 +62,16 @@ class Layer:
         experts, ids = self._module(0).get_submodule("experts"), p.topk_ids.long()
         return p.x, lambda: experts(p.x, ids, p.topk_weights), lambda output: output
 
+    def own_parameters(self) -> dict[Tensor, Tensor]:
+        """For timing. Makes the first slot's factors leaves, as in a trainer, and gives what each was made from."""
+        made_from = {}
+        for wrapper in (each for each in self._module(0).modules() if hasattr(each, "parameter_name")):
+            for linear in (wrapper.lora_A["default"], wrapper.lora_B["default"]):
+                leaf = linear.weight.detach().requires_grad_()
+                made_from[leaf] = linear.weight
+                _set_tensor(linear, "weight", leaf)
+        return made_from
+
     def _new_module(self, p: Problem, slot: int) -> torch.nn.Module:
         sizes = {"hidden_size": p.hidden, "intermediate_size": p.intermediate, "num_local_experts": p.local_experts}
         if self._is_gpt_oss:

@@ -1,6 +1,7 @@
 """The layer as an autograd function: the forward kernels in Triton, which also keep gate and up, and their way back."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +25,14 @@ from moecheck.optimized.packing import pack_in_place
 from moecheck.optimized.stages import combine, project, project_stored, shrink
 from moecheck.optimized.stored import as_stored
 from moecheck.optimized.tiling import STORED, Tile, backward_tile, choose_tiling
-from moecheck.optimized.training.stages import Groups, activate_back, add_dots, factor_gradient, project_back
+from moecheck.optimized.training.stages import (
+    Groups,
+    activate_back,
+    add_dots,
+    factor_gradient,
+    project_back,
+    shrink_back,
+)
 from moecheck.optimized.triton_experts import packed_format
 
 
@@ -82,7 +90,7 @@ def refusal(p: Problem) -> str | None:
 
 
 def _factors(p: Problem) -> list[Tensor]:
-    """Gate's A above up's, down's A, and each B, all padded to one rank. Autograd undoes that for their gradients."""
+    """Gate's A above up's, or the tensor that is both; down's A; and each B. All are padded to one rank."""
     if not p.slots or not p.rank:
         return []
     rank, a_factors, b_factors = p.rank + -p.rank % RANK_MULTIPLE, [], []
@@ -93,7 +101,9 @@ def _factors(p: Problem) -> list[Tensor]:
         lacking = rank - q.rank
         a_factors.append(pad(a, (0, 0, 0, lacking)) if lacking else a)
         b_factors.append(pad(b, (0, lacking)) if lacking else b)
-    return [each.contiguous() for each in (torch.cat(a_factors[:-1], 2), a_factors[-1], *b_factors)]
+    has_one_a = p.gate is None or p.gate.lora_a is p.up.lora_a
+    input_a = a_factors[0] if has_one_a else torch.cat(a_factors[:-1], 2)
+    return [each.contiguous() for each in (input_a, a_factors[-1], *b_factors)]
 
 
 @dataclass(frozen=True)
@@ -150,10 +160,13 @@ class _Experts(torch.autograd.Function):
                 pairs = AlignProblem(p.topk_ids, None, None, p.experts, tiling.gate_up.pairs, p.expert_map)
                 by_expert, by_slot = align(pairs), None
             shrunk_x = by_slot and shrink(x, P, factors[0], by_slot, tiling.shrink, input_weights)
-            hidden = multiply(p, p.x, (*firsts, None)[:2], by_expert, shrunk_x, tiling.gate_up, tiling.expand_ranks)
+            for_each = shrunk_x
+            if shrunk_x is not None and shrunk_x.shape[1] < len(firsts) * rank:
+                for_each = torch.cat([shrunk_x, shrunk_x], 1)
+            hidden = multiply(p, p.x, (*firsts, None)[:2], by_expert, for_each, tiling.gate_up, tiling.expand_ranks)
             shrunk_hidden = by_slot and shrink(hidden, P, factors[1], by_slot, tiling.shrink)
             outputs = multiply(p, hidden, (down, None), by_expert, shrunk_hidden, tiling.down, tiling.expand_ranks)
-            del hidden
+            del hidden, for_each
             output = combine(outputs, p.topk_ids, output_weights, p.experts, p.expert_map, shared)
         context.plan = _Plan(
             matrices=matrices,
@@ -190,11 +203,11 @@ def _back(
     ids = pairs.topk_ids
     experts = ids if pairs.expert_map is None else torch.where(ids >= 0, pairs.expert_map[ids], -1)
 
-    def through_b(gradient: Tensor, b: Tensor) -> Tensor:
+    def through_b(gradients: Sequence[Tensor], lora_bs: Sequence[Tensor], a: Tensor) -> tuple[Tensor, Tensor]:
         assert plan.by_slot is not None
-        return shrink(gradient, pairs.pairs, b.mT.contiguous(), plan.by_slot, plan.shrink_tile)
+        return shrink_back(gradients, lora_bs, a.shape[2], pairs.pairs, plan.by_slot, plan.shrink_tile), a
 
-    of_down = (through_b(grad_output, factors[-1]), factors[1]) if factors else None
+    of_down = through_b([grad_output], factors[-1:], factors[1]) if factors else None
     hidden = project_back([grad_output], [down], of_down, saved.up.shape[1], pairs, plan.by_expert, plan.tile)
     d_projected, d_weights = activate_back(plan.activation, hidden, projected, output_weights, experts)
     if down.bias is not None and not plan.weight_on_input:
@@ -202,9 +215,9 @@ def _back(
 
     of_firsts, d_factors = None, []
     if of_down and saved.shrunk_x is not None and saved.shrunk_hidden is not None:
-        (input_a, down_a, *first_bs, down_b), groups = factors, Groups.of(pairs, experts, factors[0].shape[1])
-        of_firsts = torch.cat([through_b(d, b) for d, b in zip(d_projected, first_bs, strict=True)], 1), input_a
-        by_projection = zip(d_projected, saved.shrunk_x.chunk(len(firsts), 1), first_bs, strict=True)
+        (input_a, down_a, *first_bs, down_b), groups = factors, Groups.of(pairs, factors[0].shape[1])
+        of_firsts = through_b(d_projected, first_bs, input_a)
+        by_projection = zip(d_projected, itertools.cycle(saved.shrunk_x.split(down_b.shape[3], 1)), first_bs)
         d_factors = [
             factor_gradient(x, of_firsts[0], input_weights, groups, input_a, is_a=True),
             factor_gradient(hidden, of_down[0], None, groups, down_a, is_a=True),

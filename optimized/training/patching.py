@@ -12,9 +12,10 @@ from moecheck.core.activation import Activation
 from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError, Unsupported
 from moecheck.core.formulas import GATED_ACTIVATIONS, UNGATED_ACTIVATIONS
-from moecheck.core.layouts import joined, split_gate_up
+from moecheck.core.layouts import joined
 from moecheck.core.problem import Problem, Projection
 from moecheck.optimized.training.layer import TrainableLayer
+from moecheck.optimized.training.relayout import contiguous_copy
 
 _PARAMETERS = {"alpha": ("alpha", "swiglu_alpha"), "limit": ("limit", "swiglu_limit")}  # as modules name them
 
@@ -96,43 +97,54 @@ def _forward(module: Any, f: Activation, hidden_states: Tensor, *args: Tensor, *
     wrappers, experts = _wrappers_and_base(module)
     if torch.nn.utils.parametrize.is_parametrized(experts):
         raise Unsupported("PEFT has wrapped these experts since they were patched: call patch_experts again")
-    first, down = (_projection(experts, name, wrappers.get(name)) for name in _weight_names(experts))
-    gate, up = _halves(first, not experts.is_concatenated) if experts.has_gate else (None, first)
+    first, second = (_projections(experts, name, wrappers.get(name)) for name in _weight_names(experts))
+    gate, up, down = first[0] if experts.has_gate else None, first[-1], second[0]
     x = hidden_states.flatten(0, -2).to(down.weight.dtype)
     slots, enabled = x.new_zeros(len(x), dtype=torch.int32), x.new_ones(1, dtype=torch.bool)
     p = Problem(x, topk_ids, topk_weights, gate, up, down, f, slots, enabled)
     return TrainableLayer(p)(p).view_as(hidden_states).to(hidden_states.dtype)
 
 
-def _projection(experts: Any, name: str, wrapper: Any) -> Projection:
-    """With the active adapters side by side in one slot."""
+def _projections(experts: Any, name: str, wrapper: Any) -> list[Projection]:
+    """Gate and up, or one projection, with the active adapters side by side in one slot."""
+    count = 2 if name == "gate_up_proj" else 1
+
+    def by_side(tensor: Tensor) -> Tensor:
+        """[E, outputs, …] as [sides, E, outputs of a side, …]."""
+        if experts.is_concatenated:
+            return tensor.unflatten(1, (count, -1)).transpose(0, 1)
+        return tensor.unflatten(1, (-1, count)).movedim(2, 0)
+
     weight = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
-    base = Projection(weight, bias=getattr(experts, f"{name}_bias") if experts.has_bias else None)
+    biases = by_side(getattr(experts, f"{name}_bias")).unbind() if experts.has_bias else (None,) * count
+    a_factors, b_factors = [], []
+    for adapter in _active_adapters(wrapper):
+        a, b = _factors(wrapper, adapter, len(weight), experts.is_transposed)
+        a_factors.append(contiguous_copy(a[None], 1, weight.dtype))
+        b_factors.append(contiguous_copy(by_side(b), wrapper.scaling[adapter], weight.dtype))
+    lora_a = _side_by_side(a_factors, 2) if a_factors else None
+    lora_bs = _side_by_side(b_factors, 3).split(1) if b_factors else (None,) * count
+    sides = zip(by_side(weight).unbind(), biases, lora_bs, strict=True)
+    return [Projection(each, bias=bias, lora_a=lora_a, lora_b=lora_b) for each, bias, lora_b in sides]
+
+
+def _active_adapters(wrapper: Any) -> list[str]:
     if wrapper is None:
-        return base
+        return []
     if wrapper.disable_adapters and wrapper.merged:
         wrapper.unmerge()
     active = [] if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters
-    factors = [_factors(wrapper, each, experts.is_transposed, weight) for each in active if each in wrapper.lora_A]
-    if not factors:
-        return base
-    a, b = factors[0] if len(factors) == 1 else (torch.cat([each[n] for each in factors], 1 + n) for n in (0, 1))
-    return replace(base, lora_a=a[None], lora_b=b[None])
+    return [each for each in active if each in wrapper.lora_A]
 
 
-def _factors(wrapper: Any, adapter: str, is_transposed: bool, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A [E, R, inputs] and the scaled B [E, outputs, R]. PEFT's A is blocked by expert, and its B interleaved."""
-    E = len(weight)
+def _factors(wrapper: Any, adapter: str, E: int, is_transposed: bool) -> tuple[Tensor, Tensor]:
+    """Views of A [E, R, inputs] and B [E, outputs, R]. PEFT's A is blocked by expert, and its B interleaved."""
     a = wrapper.lora_A[adapter].weight.unflatten(0, (E, -1))
-    b = (wrapper.lora_B[adapter].weight * wrapper.scaling[adapter]).unflatten(1, (-1, E)).permute(2, 0, 1)
+    b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, E)).permute(2, 0, 1)
     # PEFT adds B·A to the stored weight, or else its transpose.
     adds_product = getattr(wrapper, "_did_swap_in_out_features", False) or E == 1
-    a, b = (a, b) if adds_product != is_transposed else (b.mT, a.mT)
-    return a.to(weight.dtype), b.to(weight.dtype)
+    return (a, b) if adds_product != is_transposed else (b.mT, a.mT)
 
 
-def _halves(both: Projection, interleaved: bool) -> tuple[Projection, Projection]:
-    rows = {name: (getattr(both, name), dim) for name, dim in (("weight", 1), ("bias", 1), ("lora_b", 2))}
-    halves = {name: split_gate_up(each, interleaved, dim) for name, (each, dim) in rows.items() if each is not None}
-    gate, up = (replace(both, **{name: each[half] for name, each in halves.items()}) for half in (0, 1))  # type: ignore[arg-type]
-    return gate, up
+def _side_by_side(factors: list[Tensor], dim: int) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors, dim)

@@ -13,12 +13,16 @@ from moecheck.optimized import cards
 from moecheck.optimized.kernels.activate import Parameters
 from moecheck.optimized.kernels.activate_back import activate_back_kernel, add_dots_kernel
 from moecheck.optimized.kernels.factor_gradient import factor_gradient_kernel
+from moecheck.optimized.kernels.group_keys import group_keys_kernel
 from moecheck.optimized.kernels.project_back import project_back_kernel
+from moecheck.optimized.kernels.shrink_back import shrink_back_kernel
 from moecheck.optimized.launching import cdiv
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.stages import emits_ptx
 from moecheck.optimized.stored import StoredMatrix
 from moecheck.optimized.tiling import Tile, factor_tile
+
+_KEYS = 1024  # a program
 
 
 class Groups(NamedTuple):
@@ -29,16 +33,41 @@ class Groups(NamedTuple):
     listed: Tensor | None  # with fewer pairs than groups: [T·k] groups, among which are all that have any
 
     @classmethod
-    def of(cls, pairs: AlignProblem, experts: Tensor, local_experts: int) -> "Groups":
-        assert pairs.token_slot is not None
+    def of(cls, pairs: AlignProblem, local_experts: int) -> "Groups":
         assert pairs.slot_enabled is not None
-        count, slots = len(pairs.slot_enabled) * local_experts, pairs.token_slot[:, None]
-        is_adapted = (experts >= 0) & (slots >= 0) & pairs.slot_enabled[slots]
-        keys, order = torch.where(is_adapted, slots * local_experts + experts, count).int().flatten().sort(stable=True)
-        every_group = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
+        ids, slots = pairs.topk_ids, len(pairs.slot_enabled)
+        count = slots * local_experts
+        keys = ids.new_empty(pairs.pairs, dtype=torch.int16 if count < 2**15 else torch.int32)  # half the sort's passes
+        group_keys_kernel[(cdiv(len(keys), _KEYS),)](
+            *(ids, pairs.token_slot, pairs.slot_enabled, pairs.expert_map, keys),
+            *(len(keys), ids.shape[1], pairs.experts, slots, local_experts),
+            PAIRS=_KEYS,
+        )
+        keys, order = keys.sort(stable=True)
+        every_group = torch.arange(count + 1, dtype=keys.dtype, device=keys.device)
         starts = torch.searchsorted(keys, every_group, out_int32=True)
         listed = starts.diff().topk(len(keys)).indices.int() if len(keys) < count else None
         return cls(order.int(), starts, listed)
+
+
+def shrink_back(
+    gradients: Sequence[Tensor], lora_bs: Sequence[Tensor], ranks: int, pairs: int, by_slot: Alignment, tile: Tile
+) -> Tensor:
+    """The gradient of `v·Aᵀ`, [T·k, ranks]. For gate and up, `ranks` is that of their As together, or of their one."""
+    (_, E, N, R), (slots, blocks) = lora_bs[0].shape, by_slot.block_experts.shape
+    out = gradients[0].new_empty(pairs, ranks)
+    shrink_back_kernel[(blocks * cdiv(R, tile.outputs), slots)](
+        *(*gradients, None)[:2],
+        *(*lora_bs, None)[:2],
+        *(out, by_slot.sorted_ids, by_slot.block_experts, pairs, pairs // len(gradients[0]), E, blocks, N, R),
+        SIDE_BY_SIDE=ranks > R,
+        PAIRS=tile.pairs,
+        RANKS=tile.outputs,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
 
 
 def project_back(
