@@ -19,3 +19,8 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def cdiv(size: int, tile: int) -> int:
     """`triton.cdiv`, which on the host takes several microseconds."""
     return -(-size // tile)
+
+
+def next_power_of_2(size: int) -> int:
+    """Likewise."""
+    return 1 << (size - 1).bit_length()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 import torch
-import triton
 
 from moecheck.optimized import cards
+from moecheck.optimized.launching import next_power_of_2
 from moecheck.optimized.packing import MXFP4_DEPTH
 
 STORED = "stored"
@@ -113,4 +113,4 @@ def factor_tile(device: torch.device, dtype: torch.dtype, width: int, rank: int)
 
 def _covering(size: int, most: int) -> int:
     """The least side of a tile that holds `size`, up to `most`."""
-    return min(most, triton.next_power_of_2(max(16, size)))
+    return min(most, next_power_of_2(max(16, size)))

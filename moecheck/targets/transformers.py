@@ -65,7 +65,7 @@ class Layer:
     def own_parameters(self) -> dict[Tensor, Tensor]:
         """For timing. Makes the first slot's factors leaves, as in a trainer, and gives what each was made from."""
         made_from = {}
-        for wrapper in (each for each in self._module(0).modules() if hasattr(each, "parameter_name")):
+        for wrapper in _wrappers(self._module(0)):
             for linear in (wrapper.lora_A["default"], wrapper.lora_B["default"]):
                 leaf = linear.weight.detach().requires_grad_()
                 made_from[leaf] = linear.weight
@@ -107,11 +107,16 @@ class Layer:
             "gate_up_proj": (up.lora_a[slot], joined(gate.lora_b[slot], up.lora_b[slot], 1, self._is_gpt_oss)),
             "down_proj": (down.lora_a[slot], down.lora_b[slot]),
         }
-        for wrapper in (each for each in holder.modules() if hasattr(each, "parameter_name")):
+        for wrapper in _wrappers(holder):
             a, b = factors[str(wrapper.parameter_name)]
             if _adds_transposed(wrapper, a) != self._is_gpt_oss:  # gpt-oss keeps its weights as [E, inputs, outputs]
                 a, b = b.mT, a.mT
             _set_factors(wrapper, a, b)
+
+
+def _wrappers(holder: torch.nn.Module) -> list[Any]:
+    """PEFT's, one for each parameter that has an adapter."""
+    return [each for each in holder.modules() if hasattr(each, "parameter_name")]
 
 
 def _set_factors(wrapper: Any, a: Tensor, b: Tensor) -> None:

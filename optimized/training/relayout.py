@@ -1,5 +1,6 @@
 """Factors from a trainer's layout into the kernels', and their gradients back. PEFT's B has the experts innermost."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from moecheck.optimized import cards
 from moecheck.optimized.kernels.relayout import relayout_kernel
-from moecheck.optimized.launching import cdiv, on_device
+from moecheck.optimized.launching import cdiv, next_power_of_2, on_device
 
 _WIDE = 32  # elements along a contiguous dimension
 _GPU_TILE, _INTERPRETER_TILE = 2**12, 2**17
@@ -36,17 +37,18 @@ class _Relayout(torch.autograd.Function):
 
 
 def _copy(source: Tensor, out: Tensor, scale: float) -> Tensor:
-    sides, *sizes = source.shape
+    sides, sizes = source.shape[0], tuple(source.shape[1:])
     strides = source.stride(), out.stride()
     tile = _tile(sizes, strides, _GPU_TILE if cards.of(out.device) else _INTERPRETER_TILE)
     programs = cdiv(sizes[0], tile[0]) * cdiv(sizes[1], tile[1]) * cdiv(sizes[2], tile[2])
     with on_device(out.device):
-        relayout_kernel[(programs, sides)](source, out, scale, tuple(sizes), *strides, *tile)
+        relayout_kernel[(programs, sides)](source, out, scale, sizes, *strides, *tile)
     return out
 
 
-def _tile(sizes: list[int], strides: tuple[tuple[int, ...], ...], elements: int) -> list[int]:
-    whole = [1 << (size - 1).bit_length() for size in sizes]
+@functools.lru_cache(256)
+def _tile(sizes: tuple[int, ...], strides: tuple[tuple[int, ...], ...], elements: int) -> list[int]:
+    whole = list(map(next_power_of_2, sizes))
     innermost = {min(range(3), key=lambda dim: (sizes[dim] == 1, each[1 + dim])) for each in strides}
     tile = [min(whole[dim], _WIDE) if dim in innermost else 1 for dim in range(3)]
     for dim in (2, 1, 0):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from moecheck.core.activation import Activation
@@ -16,7 +15,7 @@ from moecheck.optimized.kernels.factor_gradient import factor_gradient_kernel
 from moecheck.optimized.kernels.group_keys import group_keys_kernel
 from moecheck.optimized.kernels.project_back import project_back_kernel
 from moecheck.optimized.kernels.shrink_back import shrink_back_kernel
-from moecheck.optimized.launching import cdiv
+from moecheck.optimized.launching import cdiv, next_power_of_2
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.stages import emits_ptx
 from moecheck.optimized.stored import StoredMatrix
@@ -90,7 +89,7 @@ def project_back(
         PAIRS=tile.pairs,
         COLUMNS=tile.outputs,
         DEPTH=tile.depth,
-        RANKS=min(tile.depth, triton.next_power_of_2(max(16, R))),
+        RANKS=min(tile.depth, next_power_of_2(max(16, R))),
         STORED=isinstance(matrices[0], StoredMatrix),
         PTX=emits_ptx(out.device),
         num_warps=tile.warps,
@@ -146,4 +145,4 @@ def factor_gradient(
 
 
 def _row_tile(rows: Tensor) -> tuple[int, int]:
-    return (4, 256) if cards.of(rows.device) else (64, min(256, triton.next_power_of_2(rows.shape[1])))
+    return (4, 256) if cards.of(rows.device) else (64, min(256, next_power_of_2(rows.shape[1])))
