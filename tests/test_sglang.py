@@ -64,7 +64,7 @@ def test_a_draft_has_a_script_that_shows_the_bug_without_moecheck(moecheck, tmp_
 
 @pytest.mark.slow
 def test_a_survey_says_what_passes_and_what_cannot_run(moecheck, tmp_path, device):
-    done = moecheck("survey", "sglang", "--only=*-align", "--max-time=1s", "--workers=1")
+    done = moecheck("survey", "sglang", "--only=*-align", "--max-time=1s", "--jobs=2", "--workers=1")
     rows = {line.split()[0]: line for line in done.stdout.splitlines() if line.startswith("sglang")}
     assert "passes" in rows["sglang-align"], done.stdout + done.stderr
     assert ("runs on cuda only" if device.type == "cpu" else "passes") in rows["sglang-lora-align"]

@@ -1,6 +1,8 @@
 """`moecheck survey`."""
 
 import fnmatch
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -22,8 +24,11 @@ def survey(
     engine: Annotated[str, Argument(help=" or ".join(ENGINES))],
     only: Annotated[list[str] | None, Option(help="A back end's name, with * for any text. Repeatable.")] = None,
     max_time: Annotated[str, Option(help="Of each back end's campaign.")] = "1m",
+    max_cases: Annotated[int | None, Option(min=1, max=10**9, help="Likewise.")] = None,
+    size: Annotated[str | None, Option(help="small, or large: the default on a GPU.")] = None,
     shrink_time: Annotated[float, Option(min=0, max=1e6, help="Seconds spent on each finding.")] = 30,
-    workers: Annotated[int | None, Option(min=1, max=1024, help="Default: one a core, 16 at most.")] = None,
+    workers: Annotated[int | None, Option(min=1, max=1024, help="Default: its share of the cores.")] = None,
+    jobs: Annotated[int, Option(min=1, max=64, help="Campaigns at a time.")] = 1,
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
     out: Annotated[Path | None, Option(help="The same folder resumes. Default: runs/ENGINE.")] = None,
 ) -> None:
@@ -36,14 +41,18 @@ def survey(
     if not back_ends:
         raise InputError(f"--only matches none of {', '.join(each.name for each in offered)}")
     folder, width = out or Path("runs", engine), max(len(each.name) for each in back_ends) + 2
-    passed_on = [f"--max-time={max_time}", f"--shrink-time={shrink_time}", f"--seed={seed}"]
-    passed_on += [f"--workers={workers}"] * bool(workers)
+    if workers is None and jobs > 1:
+        workers = max(1, len(os.sched_getaffinity(0)) // jobs)
+    limits = {"max-time": max_time, "max-cases": max_cases, "shrink-time": shrink_time}
+    given = limits | {"size": size, "seed": seed, "workers": workers}
+    passed_on = [f"--{name}={value}" for name, value in given.items() if value is not None]
 
     say(f"{'back end':<{width}}{'verdict':<12}{'passed':>7}{'failed':>8}", "dim")
     statuses = []
-    for back_end in back_ends:
-        _show(outcome := surveyed(back_end, folder, passed_on), width)
-        statuses.append(outcome.status)
+    with ThreadPoolExecutor(jobs) as pool:
+        for outcome in pool.map(lambda back_end: surveyed(back_end, folder, passed_on), back_ends):
+            _show(outcome, width)
+            statuses.append(outcome.status)
     status = 1 if "fails" in statuses else 2 if "no pass" in statuses or "passes" not in statuses else 0
     counts = ", ".join(f"{each}: {statuses.count(each)}" for each in dict.fromkeys(statuses))
     say()
