@@ -100,7 +100,7 @@ def test_marlin_is_given_each_format_in_vllms_layout(marlin):
         replace(BASE, weight_format="int4", group_size=64, dtype="float16"),
         replace(BASE, weight_format="int4", group_size=-1, zero_points=True, hidden=40),
         replace(BY_ROW, activation="relu2_no_mul"),
-        replace(BASE, weight_format="nvfp4", hidden=48),
+        replace(BASE, weight_format="nvfp4", hidden=48, equal_global_scales=True),
         replace(BASE, weight_format="nvfp4", dtype="float16", activation="relu2_no_mul"),
         replace(BASE, weight_format="mxfp8", bias=True, activation="swiglu_clamped"),
         replace(BASE, weight_format="mxfp4", bias=True, activation="swiglu_oai"),

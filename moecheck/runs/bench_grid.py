@@ -40,10 +40,9 @@ class Row:
             fields |= {"backward": True, "weight_format": self.changes.get("weight_format", "plain")}
         elif rule := _SERVED_WITH.get(self.weight_format):
             fields["input_quantization"] = rule
-        elif self.weight_format == "nvfp4":  # as quantizers make them for vLLM
-            fields["equal_global_scales"] = True
         case = plan(Pins((tokens,), adapters.slots, adapters.rank, fields=fields), "cuda", self.model).cases[0]
-        return replace(case, shared_a=fused and adapters.slots > 0)
+        # Quantizers give gate and up one global scale, since vLLM takes no more.
+        return replace(case, shared_a=fused and adapters.slots > 0, equal_global_scales=case.storage.has_global_scales)
 
 
 _SERVED_WITH = {"fp8-block": "fp8-group", "fp8-channel": "fp8-token"}
