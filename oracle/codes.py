@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moecheck.core.input_quantization import InputQuantization
 from moecheck.oracle.rounding import Contract
+from moecheck.oracle.subject import Subject
 
 # A value d·σ from a boundary flips with probability Φ(−d): at most ½, 0.31 and 0.07 from 0, ½ and 1½ on. These shares
 # of the squared step add up to that over the whole range, where the mean of Φ(−d) is 0.8·σ for each boundary.
@@ -20,6 +21,8 @@ RARE_FLIP = _SHARES[3.5]
 # A flip of x moves the hidden values, whose own flips are followed to 3½σ. With these shares it moves gate and up by 2σ
 # each, and so a hidden value by at most √8·σ, which leaves a quarter more for the activation's curve.
 _SHARES_OF_X = {0.5: 1 / 4, 3.5: 1 / 4}
+# Hidden values flip in turn, in proportion to the move and not to its square. So RARE_FLIP would flip too few of them.
+RARE_FLIP_OF_X = _SHARES_OF_X[3.5]
 # Of a row's norm. With a step Δ, the error of normal values has a correlation of about 2·exp(−2π²σ²/Δ²) with them: 0.3%
 # where it is half their size, and all of it soon after. Past that, what a finer scale keeps is signal and not noise.
 _MOST_LOST = 1 / 2
@@ -35,6 +38,11 @@ class BatchScale(InputQuantization):
 
     doubt: float = 0.0  # its relative σ
     is_bound: bool = False  # a kernel may have any smaller one, since it may see only a part of the batch
+
+
+def flips_others(s: Subject, name: str) -> bool:
+    """Whether that projection's input is x, and what comes of it is quantized again."""
+    return name != "down" and "down" in s.projections and bool(s.projections["down"].input_quantization)
 
 
 def scaling_doubt(contract: Contract, rule: InputQuantization, v: Tensor) -> Doubt:
@@ -98,13 +106,13 @@ def squared_swing(rule: InputQuantization, v: Tensor, coded: Tensor, reach: Tens
 
 
 def flip_variance(
-    rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt, flips_others: bool = False
+    rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt, is_x: bool = False
 ) -> Tensor:
     """Of what a kernel makes of `v`, around `coded`. `doubt` is the relative σ of its scale and of its division."""
     sigma = variance.sqrt()
     own = sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs()  # by those, division is exact
     total = torch.zeros_like(v)
-    for sigmas, share in (_SHARES_OF_X if flips_others else _SHARES).items():
+    for sigmas, share in (_SHARES_OF_X if is_x else _SHARES).items():
         scales = scales_within(rule, v, sigmas * sigma, sigmas, doubt)
         total.add_(squared_swing(rule, v, coded, sigmas * own, scales), alpha=share)
     is_open, scales = open_scales(rule, v)

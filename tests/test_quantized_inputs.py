@@ -213,3 +213,19 @@ def test_a_flip_of_x_that_flips_hidden_values_raises_no_alarm():
     )
     p = build(replace(case, weight_on_input=True, negative_ids=True))
     assert judge(p, LINEAR(p), LINEAR.precision)
+
+
+@pytest.mark.parametrize(
+    ("case", "token"),
+    [
+        (
+            Case(12000, 16, 17, 3, 1, "bfloat16", "fp8-block", "silu_no_mul", input_quantization="fp8-group-ue8m0"),
+            10505,
+        ),
+        (Case(12000, 32, 32, 3, 1, "bfloat16", "mxfp4", input_quantization="mxfp4"), 10188),
+    ],
+    ids=str,
+)
+def test_a_flip_of_a_weighted_x_that_no_witness_has_raises_no_alarm(case, token):
+    p = build(replace(case, bias=True, seed=53271, weight_on_input=True)).select(slice(token, token + 1))
+    assert judge(p, LINEAR(p), LINEAR.precision)
