@@ -89,7 +89,10 @@ def gpu_tiling(dtype: torch.dtype, weight_format: str, load: float, slots: int, 
 
 
 def backward_tile(device: torch.device, dtype: torch.dtype, weight_format: str, pairs: int, width: int) -> Tile:
-    """Of `project_back`, for the forward pass's blocks of pairs. MXFP4 fixes its width. Not tuned."""
+    """Of `project_back`, for the forward pass's blocks of pairs. MXFP4 fixes its width.
+
+    Only the tiles for plain weights were measured, with benchmarks/tune_training.py.
+    """
     card, is_mxfp4 = cards.of(device), weight_format == "mxfp4"
     if card is None:
         return Tile(pairs, MXFP4_DEPTH if is_mxfp4 else _covering(width, 256), _covering(width, 256))
@@ -103,7 +106,7 @@ def backward_tile(device: torch.device, dtype: torch.dtype, weight_format: str, 
 
 
 def factor_tile(device: torch.device, dtype: torch.dtype, width: int, rank: int) -> Tile:
-    """Of `factor_gradient`: `outputs` columns by `depth` ranks, stepping `pairs` at a time. Not tuned."""
+    """Of `factor_gradient`: `outputs` columns by `depth` ranks, stepping `pairs` at a time."""
     if (card := cards.of(device)) is None:
         return Tile(64, _covering(width, 512), _covering(rank, 256))
     if dtype == torch.float32 or card.shared_bytes < _HOPPER_SHARED_BYTES:

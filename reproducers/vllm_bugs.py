@@ -1,4 +1,4 @@
-"""The vLLM bugs of docs/peers.md, each beside a control that differs in one thing. Nothing here imports moecheck.
+"""The vLLM bugs of docs/bugs.md, each beside a control that differs in one thing. Nothing here imports moecheck.
 
 python reproducers/vllm_bugs.py [NAME ...]
 """
@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 from triton.compiler.errors import CompilationError
-from vllm_calls import Layer, error, integers, lora_term, punica, random, right_term
+from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
+from vllm_calls import Layer, error, integers, lora_term, marlin_by_row, punica, random, right_term
 
 
 def weight_on_input():
@@ -64,6 +65,31 @@ def offsets_past_int32():
         yield f"{side} element 2³¹", error(term[rows], right_term(x[rows], a, b))
 
 
+def int4_by_row_overflows():
+    """Each weight is 7 steps of 2⁻¹⁰, so the right result is 1,792 at most."""
+    for x in (16, 1024):
+        yield f"inputs of {x}", f"it gives {marlin_by_row(x, code=7, scale=2**-10):g}, and must give {1.75 * x:g}"
+
+
+def int8_scale_for_the_batch():
+    for dtype in (torch.float32, torch.bfloat16):
+        try:
+            moe_kernel_quantize_input(random(4, 64, dtype=dtype), None, torch.int8, False)
+            yield str(dtype), "runs"
+        except RuntimeError as refusal:
+            yield str(dtype), f"RuntimeError: {str(refusal)[-70:]}"
+
+
+def empty_batch_in_fp8():
+    for tokens in (1, 0):
+        moe_kernel_quantize_input(random(tokens, 64), None, torch.float8_e4m3fn, True)
+        try:
+            random(1)
+            yield f"{tokens} tokens", "the next kernel runs"
+        except RuntimeError as refusal:
+            yield f"{tokens} tokens", f"the next kernel raises {str(refusal).splitlines()[0]}"
+
+
 def float16_through_bfloat16():
     """float16 alone rounds to about 3e-4."""
     x, a, b = (random(*shape, dtype=torch.float16) for shape in ((4, 64), (1, 1, 16, 64), (1, 1, 64, 16)))
@@ -110,6 +136,9 @@ BUGS = (
     unaligned_rows,
     int64_ids,
     offsets_past_int32,
+    int4_by_row_overflows,
+    int8_scale_for_the_batch,
+    empty_batch_in_fp8,
     float16_through_bfloat16,
     last_slot,
     stale_token_map,

@@ -64,6 +64,34 @@ def right_term(x, a, b):
     return torch.cat([x.double() @ p[0, 0].double().T @ q[0, 0].double().T for p, q in zip(a, b, strict=True)], 1)
 
 
+def marlin_by_row(x, code, scale, size=256):
+    """One output of vLLM 0.35's Marlin matmul in float16, where all inputs, INT4 codes and scales are equal."""
+    from vllm import _custom_ops as ops
+    from vllm.scalar_type import scalar_types
+
+    def full(shape, value, dtype=torch.float16):
+        return torch.full(shape, value, dtype=dtype, device=DEVICE)
+
+    words = full((1, size // 16, 8 * size), 0x11 * (code + 8), torch.uint8).view(torch.int32)
+    aligned = (integers([0] + [1] * 7), integers([0]), integers([8]))
+    workspace = importlib.import_module(f"{QUANTIZATION}.marlin_utils").get_marlin_workspace(DEVICE)
+    out = ops.moe_wna16_marlin_gemm(
+        *(full((1, size), x), full((1, size), 0), words, None, full((1, 1, size), scale), None, None, workspace),
+        *(*aligned, full((1, 1), 1, torch.float32)),
+        moe_block_size=8,
+        top_k=1,
+        mul_topk_weights=False,
+        b_q_type=scalar_types.uint4b8,
+        size_m=1,
+        size_n=size,
+        size_k=size,
+        use_atomic_add=False,
+        use_fp32_reduce=True,
+        is_zp_float=False,
+    )
+    return float(out[0, 0])
+
+
 class Layer:
     """Top-1 experts of that back end. With `token_slot`, one adapter of rank 8."""
 

@@ -143,3 +143,15 @@ def test_a_huge_case_is_judged_on_a_sample_and_says_so(device, budget, monkeypat
 def test_the_sample_holds_both_sides_of_element_2_to_the_31():
     shape = SimpleNamespace(tokens=600_000, hidden=4096, intermediate=64, top_k=2, rank=0)
     assert {0, 2**18 - 1, 2**18, 2**19 - 1, 2**19, 599_999} <= set(sampled_tokens(shape))
+
+
+@pytest.mark.gpu
+def test_an_error_that_the_target_leaves_unchecked_is_its_own(device):
+    def careless(p):
+        output = right(p)
+        torch.cuda.cudart().cudaHostUnregister(output.data_ptr())  # fails, and only returns its code
+        return output
+
+    result = run_case(CASE, FunctionTarget(careless), device)
+    assert (result.status, result.signature) == ("crash", "AcceleratorError left unchecked")
+    assert run_case(CASE, FunctionTarget(right), device).status == "pass"

@@ -64,9 +64,11 @@ def test_padding_changes_no_answer(weight_format):
 def test_every_shipped_ledger_reads_and_has_its_target_and_its_heading():
     page = (ROOT / "docs/bugs.md").read_text().lower()
     anchors = {"docs/bugs.md#" + line.lstrip("# ").replace(" ", "-") for line in page.splitlines() if line[:1] == "#"}
-    for path in (ROOT / "moecheck/targets/ledgers").iterdir():
-        assert path.stem in registered_targets()
-        assert all(e.link.startswith("https:") or e.link in anchors for e in Ledger.named("shipped", path.stem).entries)
+    named = [path.stem for path in (ROOT / "moecheck/targets/ledgers").glob("*.toml")]
+    served = [f"vllm/int4/{path.stem}" for path in (ROOT / "moecheck/targets/ledgers/vllm").iterdir()]
+    assert set(named) <= set(registered_targets())
+    for name in (*named, *served):
+        assert all(e.link.startswith("https:") or e.link in anchors for e in Ledger.named("shipped", name).entries)
     with pytest.raises(InputError, match="no ledger ships with optimized"):
         Ledger.named("shipped", "optimized")
 

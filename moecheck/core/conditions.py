@@ -17,8 +17,9 @@ _KINDS = tuple(name for name, each in FIELDS.items() if each.choices)
 _DERIVED = ("local_rank", "local_intermediate", "either_width", "elements", "pairs")
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", *_DERIVED)
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
-_DERIVED_FLAGS = ("further_calls", "disabled_slot", "shifted_logits", "other_parameters", "unequal_global_scales")
-_FLAGS = (*FLAGS, *BACKWARD_FLAGS, "relations", *_OF_RANKS, *_DERIVED_FLAGS)
+_OF_CALLS = ("relations", "further_calls", "empty_call")
+_DERIVED_FLAGS = ("disabled_slot", "shifted_logits", "other_parameters", "unequal_global_scales")
+_FLAGS = (*FLAGS, *BACKWARD_FLAGS, *_OF_CALLS, *_OF_RANKS, *_DERIVED_FLAGS)
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
 
@@ -47,6 +48,8 @@ def fact(case: Case, name: str) -> Any:
         return split.transport != "in-turn"
     if name == "further_calls":
         return case.relations or bool(case.calls)
+    if name == "empty_call":
+        return 0 in (case.tokens, *case.calls)
     if name == "disabled_slot":
         return bool(case.disabled)
     if name == "shifted_logits":

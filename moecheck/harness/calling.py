@@ -57,12 +57,23 @@ def in_target(device: torch.device, clock: Clock = contextlib.nullcontext, poiso
             yield
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+                _require_launched(device)
         if watch.stray_access:
             raise watch.stray_access
     except Ended:
         raise
     except (Exception, SystemExit) as error:
         raise _ending(watch.stray_access or error) from None
+
+
+def _require_launched(device: torch.device) -> None:
+    """CUDA keeps the error of a launch that it refused until someone asks, and torch asks after each of its own."""
+    try:
+        torch.ones((), device=device)
+    except torch.AcceleratorError as error:
+        words = str(error).splitlines()[0]
+        reason = f"The target left an error unchecked ({words}), as a launch with a grid of no blocks does."
+        raise Ended("crash", reason, "AcceleratorError left unchecked") from None
 
 
 def one_call(target: Target, p: Problem, device: torch.device, clock: Clock = contextlib.nullcontext) -> Tensor:

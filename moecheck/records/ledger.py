@@ -62,9 +62,9 @@ class Ledger:
         """None, a file, or `shipped` for the one that comes with a built-in target."""
         if name != SHIPPED:
             return cls() if name is None else cls.read(Path(name))
-        if target not in (shipped := _shipped()):
-            raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(shipped)}")
-        return cls.read(shipped[target])
+        if not ships_with(target):
+            raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(_shipped())}")
+        return cls.read(_shipped()[_any_scheme(target)])
 
     @classmethod
     def read(cls, path: Path) -> "Ledger":
@@ -115,11 +115,18 @@ class Ledger:
 
 
 def ships_with(target: str) -> bool:
-    return target in _shipped()
+    return _any_scheme(target) in _shipped()
+
+
+def _any_scheme(target: str) -> str:
+    """A back end of vLLM has one ledger for all kinds of checkpoint."""
+    return re.sub("^vllm/[^/]+/", "vllm/*/", target)
 
 
 def _shipped() -> dict[str, Path]:
     files = {path.stem: path for path in sorted(_SHIPPED_FOLDER.glob("*.toml"))}
+    files |= {f"vllm/*/{path.stem}": path for path in sorted(_SHIPPED_FOLDER.glob("vllm/*.toml"))}
+    files["vllm-humming"] = files["vllm/*/humming"]
     return files | {"vllm-triton-dual": files["vllm-triton"]}  # the same kernels
 
 

@@ -37,20 +37,28 @@ def from_registry(weight_formats: Collection[str] | None = None) -> list[BackEnd
     """Each class once for each kind of checkpoint, and then the back ends that vLLM will not build here."""
     from moecheck.targets.vllm import registry
 
-    found: dict[tuple[str, str], BackEnd] = {}
+    picked_by: dict[tuple[str, str], list[str]] = defaultdict(list)
     refused: dict[str, dict[str, str]] = defaultdict(dict)
     schemes = [
         name for name, each in registry.SCHEMES.items() if not weight_formats or each.weight_format in weight_formats
     ]
     for scheme, back_end in itertools.product(schemes, registry.back_ends()):
         try:
-            kind = registry.target(scheme, back_end).notes[0]
-            found.setdefault((scheme, kind), BackEnd(f"{scheme}-{kind}", f"vllm/{scheme}/{back_end}"))
+            picked_by[scheme, registry.target(scheme, back_end).notes[0]].append(back_end)
         except Exception as error:  # a back end's library may be missing in any way
             if _NO_SUCH_PAIR not in str(error):
                 refused[back_end][scheme] = " ".join(str(error).split())[:200]
     reasons = {name: f"{', '.join(each)}: {next(iter(each.values()))}" for name, each in refused.items()}
-    return [*found.values(), *(BackEnd(name, "", reason) for name, reason in reasons.items())]
+    found = (
+        BackEnd(f"{scheme}-{kind}", f"vllm/{scheme}/{_namesake(kind, names)}")
+        for (scheme, kind), names in picked_by.items()
+    )
+    return [*found, *(BackEnd(name, "", reason) for name, reason in reasons.items())]
+
+
+def _namesake(kind: str, back_ends: list[str]) -> str:
+    """Some kinds of checkpoint get one class whatever `--moe-backend` says."""
+    return next((name for name in back_ends if name.replace("_", "") in kind.lower()), back_ends[0])
 
 
 ENGINES: dict[str, Callable[[], list[BackEnd]]] = {"vllm": _of_vllm, "sglang": _of_sglang}

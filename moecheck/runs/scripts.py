@@ -53,6 +53,7 @@ if __name__ == "__main__":
     expected = formula(saved, functools.partial({activation}, **{parameters!r}), weight_on_input={weight_on_input})
     {start}
     output = {function}(given, SETTINGS)
+    torch.ones((), device=device)  # raises if CUDA refused a launch, and the engine did not check
     sys.exit(0 if is_right(output, expected, saved["allowed"]) else 1)
 """
 
@@ -100,7 +101,7 @@ def try_script(name: str, failure: Result, folder: Path) -> Trial:
     if re.search("^(WRONG|RIGHT)", ran.stdout, re.MULTILINE):
         return Trial(failure.status == "fail" and ran.returncode == 1, _last_lines(ran.stdout, 9), not has_gpu)
     # Any other exception would be a fault of the script's.
-    raised = re.findall(r"^(?:\w+\.)*(\w+)(?::|$)", ran.stderr, re.MULTILINE)
+    raised = re.findall(r"^(?:\[rank\d+\]: )?(?:\w+\.)*(\w+)(?::|$)", ran.stderr, re.MULTILINE)
     is_the_same = any(kind in failure.signature.split() for kind in raised) or (
         failure.signature == "out of bounds" and "OutOfBounds" in ran.stderr
     )

@@ -172,12 +172,13 @@ def experts_target(
 
 
 EAGER = experts_target("eager")
-# torch's grouped_mm wants rows of 16 bytes.
+# torch's grouped_mm wants rows of 16 bytes, and on a GPU fewer than 1,024 groups.
 GROUPED = experts_target(
     "grouped_mm",
     precision=Precision(_ROUNDS - {"partial_sum"}, backward={*_MERGING.backward, "partial_sum"}),
     hidden_multiple=8,
     intermediate_multiple=8,
+    max_experts=1023,
 )
 OPTIMIZED = replace(
     experts_target(

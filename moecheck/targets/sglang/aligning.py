@@ -80,6 +80,7 @@ BY_SLOT = replace(
     supports=Supports(
         negative_ids=True,
         repeated_ids=True,
+        max_experts=992,  # it pads them to a multiple of 32, which must stay under 1,024
         excludes={
             "it needs slots": {"slots": 0},
             f"its blocks are of {_CLASSIC_BLOCK}, and no fewer": {"block_size": {"max": _CLASSIC_BLOCK - 1}},

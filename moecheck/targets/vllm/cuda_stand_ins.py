@@ -72,7 +72,9 @@ def scaled_fp8_quant(x: Tensor, scale: Tensor | None, use_per_token_if_dynamic: 
 
 
 def scaled_int8_quant(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, None]:
-    """As vLLM has it for XPU."""
+    """As vLLM has it for XPU, but for the check, which is the CUDA kernel's."""
+    if scale.dtype != torch.float32:
+        raise RuntimeError(f"the scale must be float32; got {scale.dtype}")
     return (x.float() / scale).round().clamp(-128, 127).to(torch.int8), scale, None
 
 

@@ -32,6 +32,8 @@ class HummingExperts(_INDEXED):
 
 def _pack(p: Problem) -> tuple[Any, Any, Any]:
     config, tensors = as_checkpoint(p)
+    if "w13_bias" in tensors:  # past the first rank of tensor parallelism, vLLM has zeros for down's
+        tensors.setdefault("w2_bias", p.x.new_zeros(p.local_experts, p.hidden))
     layer: Any = torch.nn.Module()
     layer.moe_config, layer.params_dtype = moe_config(p), p.x.dtype
     for name, tensor in tensors.items():
