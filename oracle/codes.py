@@ -22,7 +22,7 @@ RARE_FLIP = _SHARES[3.5]
 # each, and so a hidden value by at most √8·σ, which leaves a quarter more for the activation's curve.
 _SHARES_OF_X = {0.5: 1 / 4, 3.5: 1 / 4}
 # Hidden values flip in turn, in proportion to the move and not to its square. So RARE_FLIP would flip too few of them.
-RARE_FLIP_OF_X = _SHARES_OF_X[3.5]
+FLIP_OF_X = _SHARES_OF_X[3.5]
 # Of a row's norm. With a step Δ, the error of normal values has a correlation of about 2·exp(−2π²σ²/Δ²) with them: 0.3%
 # where it is half their size, and all of it soon after. Past that, what a finer scale keeps is signal and not noise.
 _MOST_LOST = 1 / 2

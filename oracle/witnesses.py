@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moecheck import reference
 from moecheck.core.activation import Activation
 from moecheck.core.activation_steps import Step, run_steps
 from moecheck.core.chunks import WITNESSES
@@ -91,10 +92,10 @@ class Witnesses(Arithmetic):
         mean = own.mean(1, keepdim=True)
         variance = (mean - coded).square_()
         if not self._are_few:
-            is_rounded_x = s.weighted == "input" and codes.flips_others(s, name)
-            share = codes.RARE_FLIP_OF_X if is_rounded_x else codes.RARE_FLIP
-            rare, together = self._rare_flips(rule, exact, coded, _moments(v)[1].sqrt_(), share)
+            rare, together = self._rare_flips(rule, exact, coded, _moments(v)[1].sqrt_())
             own, variance = own.add_(together), variance.add_(rare)
+            if s.weighted == "input" and name != "down":
+                own = own.add_(self._flips_by_weighting(s, rule, coded))
         own = own.add_(coded - mean).addcmul_(self._keyed_normal("flips", exact), variance.sqrt_())
         own = own if early is None else own.mul_(early)
         return own if rule.has_power_of_two_scales else self.round(Site("decoded", "inputs"), own)
@@ -112,9 +113,7 @@ class Witnesses(Arithmetic):
             v = v * (1 + doubt * (self._keyed_normal("quotient", exact) - common) / 2**0.5)
         return rule.encode(v, scales).mul_(scales)
 
-    def _rare_flips(
-        self, rule: InputQuantization, v: Tensor, coded: Tensor, sigma: Tensor, share: float
-    ) -> tuple[Tensor, Tensor]:
+    def _rare_flips(self, rule: InputQuantization, v: Tensor, coded: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
         """For those that may be in none of the copies: the variance of single codes, and the noise of whole groups.
 
         Under its next scale a group has other codes too, which may flip in turn. So it gets twice the share. A float
@@ -124,12 +123,21 @@ class Witnesses(Arithmetic):
         scales, together = codes.scales_within(rule, v, _REACH * sigma, _REACH, doubt), v.new_zeros(())
         is_rounded = rule.scaling not in ("float", "static")
         if rule.scaling != "static":
-            of_group = share * (1 + is_rounded)
+            share = codes.RARE_FLIP * (1 + is_rounded)
             for side, change in enumerate(rule.encode(v, scales) * scales - coded):
-                together = together + self._keyed_normal(f"scale {side}", amax) * change * of_group**0.5
+                together = together + self._keyed_normal(f"scale {side}", amax) * change * share**0.5
         scales = rule.scales(amax)[None] if is_rounded else scales
         reach = _REACH * (sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs())
-        return codes.squared_swing(rule, v, coded, reach, scales) * share, together
+        return codes.squared_swing(rule, v, coded, reach, scales) * codes.RARE_FLIP, together
+
+    def _flips_by_weighting(self, s: Subject, rule: InputQuantization, coded: Tensor) -> Tensor:
+        """A kernel rounds the routing weight, its product with x, or both. Each way's flips come together."""
+        x, weight = s.x[s.pairs[0]].double()[:, None], s.topk_weights[s.pairs].double()[:, None, None]
+        rounded, of_product = weight.to(self.contract.format_at("routing_weight")), self.contract.format_at("weighted")
+        ways = (x * rounded, (x * weight).to(of_product), (x * rounded).to(of_product))
+        changes = (reference.quantized(rule, v.double()).to(self.dtype) - coded for v in ways)
+        noise = (self._keyed_normal(f"weighting {n}", weight) * change for n, change in enumerate(changes))
+        return torch.stack([*noise]).sum(0) * codes.FLIP_OF_X**0.5
 
     def _keyed_normal(self, name: str, keys: Tensor) -> Tensor:
         """[P, copies, n] from `keys` [P, 1, n]. Equal values flip together, and so get equal noise."""
