@@ -187,3 +187,20 @@ def test_an_interpreter_that_stays_wrong_is_refused():
     )
     assert "UnsoundInterpreter" in done.stderr
     assert "tl.dot of bfloat16 differs" in done.stderr
+
+
+@triton.jit
+def follow_kernel(table, out):
+    lanes = tl.arange(0, 4)
+    tl.store(out + lanes, tl.load(tl.load(table).to(tl.pointer_type(tl.float32)) + lanes))
+
+
+def test_a_pointer_from_a_table_may_reach_a_tensor_only_while_that_lives():
+    values, out = torch.arange(2.0**20), torch.zeros(4)
+    table = torch.tensor([values[2**19 :].data_ptr()])
+    for _ in range(2):
+        follow_kernel[(1,)](table, out)
+    assert out[0] == 2**19
+    del values
+    with pytest.raises(Exception, match="belongs to no tensor"):
+        follow_kernel[(1,)](table, out)

@@ -5,6 +5,7 @@ from an integer has no such origin, and must lie in the storage of some tensor t
 """
 
 import gc
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,8 @@ class _Storage:
 
 
 _alive: list[_Storage] = []  # a cache for pointers of no origin, emptied at each launch
+# From the last search of the heap, which in an engine takes a second.
+_known: list[weakref.ref[torch.UntypedStorage]] = []
 
 
 def install() -> None:
@@ -96,16 +99,24 @@ def _checked(access: str, pointer: int, mask: int | None) -> Callable[..., Any]:
 
 def _fault(addresses: np.ndarray, width: int, origin: _Storage | None) -> str | None:
     if origin is None:
-        if _within_any(addresses, width):
-            return None
-        _alive[:] = _live_storages()
-        return None if _within_any(addresses, width) else "touches memory that belongs to no tensor"
+        return None if _in_live_tensors(addresses, width) else "touches memory that belongs to no tensor"
     low, high = int(addresses.min()), int(addresses.max()) + width
     if low < origin.start:
         return f"reaches {(origin.start - low) // width} elements before the start of a tensor of {origin.name}"
     if high > origin.end:
         return f"reaches {(high - origin.end) // width} elements past the end of a tensor of {origin.name}"
     return None
+
+
+def _in_live_tensors(addresses: np.ndarray, width: int) -> bool:
+    if _within_any(addresses, width):
+        return True
+    _alive[:] = _known_storages()
+    if _within_any(addresses, width):
+        return True
+    _known[:] = (weakref.ref(each.untyped_storage()) for each in _live_tensors())
+    _alive[:] = _known_storages()
+    return _within_any(addresses, width)
 
 
 def _within_any(addresses: np.ndarray, width: int) -> bool:
@@ -118,7 +129,13 @@ def _within_any(addresses: np.ndarray, width: int) -> bool:
     return True
 
 
-def _live_storages() -> list[_Storage]:
+def _known_storages() -> list[_Storage]:
+    storages = (storage for each in _known if (storage := each()) is not None)
+    return [_Storage(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+
+
+def _live_tensors() -> list[torch.Tensor]:
     gc.unfreeze()  # engines freeze the heap once they are up, which would hide their tensors
-    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    return [_Storage.of(each) for each in tensors if each.is_cpu and each.layout == torch.strided]
+    kinds = {torch.Tensor, torch.nn.Parameter}
+    tensors = [each for each in gc.get_objects() if type(each) in kinds]
+    return [each for each in tensors if each.is_cpu and each.layout == torch.strided]
