@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from moecheck import interpreter
 from moecheck.plugin import hooks
 from moecheck.system.device import describe_device, pick_device
-from moecheck.system.host import format_bytes, parse_bytes
+from moecheck.system.host import GC_THRESHOLD, format_bytes, parse_bytes
 from moecheck.system.memory import MemoryBudget
 from tests import commands
 
@@ -25,6 +26,7 @@ def pytest_addoption(parser, pluginmanager):
 
 
 def pytest_configure(config):
+    gc.set_threshold(GC_THRESHOLD)
     if hasattr(config, "workerinput"):
         config.memory_limit = config.workerinput["memory_limit"]
         threads = max(1, len(os.sched_getaffinity(0)) // config.workerinput["workercount"])

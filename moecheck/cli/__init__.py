@@ -1,5 +1,6 @@
 """The command line: the only part of moecheck that prints."""
 
+import gc
 import importlib
 import sys
 
@@ -7,6 +8,7 @@ import typer
 
 from moecheck import __version__
 from moecheck.core.errors import InputError
+from moecheck.system.host import GC_THRESHOLD
 
 # Each command's module and summary. Only the one that is run is imported, which keeps --help quick.
 _COMMANDS = {
@@ -53,6 +55,7 @@ def _app(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    gc.set_threshold(GC_THRESHOLD)
     arguments = sys.argv[1:]
     for at, (word, following) in enumerate(zip(arguments, [*arguments[1:], "-"], strict=False)):
         if word == "--ray" and following.startswith("-"):  # typer has no options whose value may be left out

@@ -11,6 +11,8 @@ from moecheck.core.errors import InputError
 
 # The rest is for the allocator's slack, each process's CUDA context, and whatever else runs on the machine.
 SHARE_OF_FREE = 0.7
+# New objects between collections, in our own processes. At Python's 700, a fifth of importing torch goes to collecting.
+GC_THRESHOLD = 50_000
 _AMPLE_BYTES_A_CORE = 2**32
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 # Where each version of cgroups is mounted, and its files for the limit and the usage.

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import moecheck
-from moecheck.system.host import allocator_settings
+from moecheck.system.host import GC_THRESHOLD, allocator_settings
 
 LOAD_SECONDS = 180  # for importing torch and the target
 _START = (
-    "import runpy, sys; sys.path.insert(0, sys.argv.pop()); import moecheck; del sys.path[0]; "
+    f"import gc, runpy, sys; gc.set_threshold({GC_THRESHOLD}); "
+    "sys.path.insert(0, sys.argv.pop()); import moecheck; del sys.path[0]; "
     "runpy.run_module(sys.argv.pop(), run_name='__main__')"
 )
 
