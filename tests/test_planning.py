@@ -99,3 +99,11 @@ def test_a_presets_limit_does_not_outlive_its_activation():
         plan(Pins.of(tokens=1, **pins), "cpu", "deepseek-v4").cases for pins in ({}, {"activation": "silu"})
     )
     assert (clamped.activation_parameters, plain.activation_parameters) == ((10.0,), ())
+
+
+def test_a_presets_nvfp4_gets_one_global_scale_only_where_the_target_needs_that():
+    pins = Pins((1,), fields={"weight_format": "nvfp4"})
+    for excludes in ({}, {"one scale": {"unequal_global_scales": True}}):
+        supports = Supports(weight_formats=("nvfp4",), excludes=excludes)
+        (case,) = plan(pins, "cpu", "granite-3.1-1b-a400m", supports=supports).cases
+        assert (case.equal_global_scales, supports.refusal(case)) == (bool(excludes), None)

@@ -62,7 +62,7 @@ def test_a_real_kernel_that_follows_another_rule_is_told_which():
 def test_the_ledgers_quantized_examples_still_fail():
     entries = [each for each in Ledger.named(SHIPPED, "vllm-triton").entries if each.case]
     entries = [each for each in entries if each.case.weight_format != "plain"]
-    assert len(entries) == 2
+    assert len(entries) == 3
     for each in entries:
         result = run_case(each.case, load_target("vllm-triton"), CPU)
         assert result.status in ("fail", "crash")

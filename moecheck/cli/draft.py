@@ -29,6 +29,8 @@ def draft(
     """Write a bug report for each finding, under RUN/drafts. Nothing is sent anywhere, and no draft is overwritten."""
     from moecheck.harness.loading import load_target
 
+    if not (run / "run.json").exists() and (inner := sorted(each.parent.name for each in run.glob("*/run.json"))):
+        raise InputError(f"{run} is no run, but holds some: {', '.join(inner):.300}")
     facts, known = read_description(run), Ledger.named(ledger, target)
     if facts.get("target") != target:
         raise InputError(f"{run} is a run of {facts.get('target')!r:.200}, and not of {target!r}")

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from moecheck.cli import options
 from moecheck.cli.display import console, plain, say, say_outcome
 from moecheck.core.errors import InputError
+from moecheck.fuzz.search.steering import SIZES
 from moecheck.records.result import FAILURES
 from moecheck.runs.back_ends import ENGINES
 from moecheck.runs.surveying import Outcome, surveyed
@@ -36,15 +37,16 @@ def survey(
     if engine not in ENGINES:
         raise InputError(f"the engine must be {' or '.join(ENGINES)}; got {engine!r:.60}")
     options.duration(max_time, "--max-time")
+    if size not in (None, *SIZES):
+        raise InputError(f"--size must be {' or '.join(SIZES)}; got {size!r:.60}")
     offered = ENGINES[engine]()
     back_ends = [each for each in offered if any(fnmatch.fnmatch(each.name, pattern) for pattern in only or ["*"])]
     if not back_ends:
         raise InputError(f"--only matches none of {', '.join(each.name for each in offered)}")
-    folder, width = out or Path("runs", engine), max(len(each.name) for each in back_ends) + 2
-    if workers is None and jobs > 1:
-        workers = max(1, len(os.sched_getaffinity(0)) // jobs)
+    folder, width = out or Path("runs", engine), max(len("back end"), *(len(each.name) for each in back_ends)) + 2
+    folder.mkdir(parents=True, exist_ok=True)
     limits = {"max-time": max_time, "max-cases": max_cases, "shrink-time": shrink_time}
-    given = limits | {"size": size, "seed": seed, "workers": workers}
+    given = limits | {"size": size, "seed": seed, "workers": workers} | (_share(jobs, workers) if jobs > 1 else {})
     passed_on = [f"--{name}={value}" for name, value in given.items() if value is not None]
 
     say(f"{'back end':<{width}}{'verdict':<12}{'passed':>7}{'failed':>8}", "dim")
@@ -58,6 +60,15 @@ def survey(
     say()
     say_outcome(status, f"{counts}. The runs and their drafts are in {folder}")
     raise typer.Exit(status)
+
+
+def _share(jobs: int, workers: int | None) -> dict[str, int]:
+    """Of this machine, for each campaign."""
+    from moecheck.system.device import pick_device
+    from moecheck.system.memory import MemoryBudget
+
+    cores = min(len(os.sched_getaffinity(0)), 16)
+    return {"workers": workers or max(1, cores // jobs), "memory": MemoryBudget.of(pick_device()).limit // jobs}
 
 
 def _show(outcome: Outcome, width: int) -> None:

@@ -18,7 +18,7 @@ _DERIVED = ("local_rank", "local_intermediate", "either_width", "elements", "pai
 _NUMBERS = (*_SIZES, "slots", "rank", "ep", "tp", *_DERIVED)
 _OF_RANKS = ("expert_map", "empty_rank", "sharded_adapters", "processes")
 _OF_CALLS = ("relations", "further_calls", "empty_call")
-_DERIVED_FLAGS = ("disabled_slot", "shifted_logits", "other_parameters", "unequal_global_scales")
+_DERIVED_FLAGS = ("disabled_slot", "shifted_logits", "other_parameters", "unequal_global_scales", "one_group")
 _FLAGS = (*FLAGS, *BACKWARD_FLAGS, *_OF_CALLS, *_OF_RANKS, *_DERIVED_FLAGS)
 _BOUNDS = ("min", "max", "multiple_of", "not_multiple_of")
 
@@ -59,6 +59,9 @@ def fact(case: Case, name: str) -> Any:
     if name == "unequal_global_scales":  # a checkpoint's are not known from its case
         is_generated = case.source is None and case.saved_call is None
         return is_generated and case.gated and case.storage.has_global_scales and not case.equal_global_scales
+    if name == "one_group":  # of a row of gate and up, or of down
+        narrowest = min(case.hidden, case.intermediate // case.tp)
+        return case.storage.has_groups and (case.group_size == WHOLE_ROW or case.group_size >= narrowest)
     if name == "pairs":
         return case.tokens * case.top_k
     if name == "local_intermediate":

@@ -24,7 +24,7 @@ def tokenize(checkpoint: Checkpoint, prompt: str) -> list[int]:
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"a prompt needs the tokenizer of {checkpoint.model}, which did not load: {error}") from error
     if not (ids := tokenizer(prompt)["input_ids"]):
-        raise InputError(f"the prompt is empty, or {checkpoint.model} lacks its tokenizer's files")
+        raise InputError(f"{checkpoint.model} lacks its tokenizer's files" if prompt.strip() else "the prompt is empty")
     return ids
 
 

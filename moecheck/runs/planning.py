@@ -95,8 +95,8 @@ def moved_standard_cases(chosen: Sequence[Case], pins: Pins, supports: Supports 
 
 
 def _on_model(case: Case, supports: Supports, pins: Pins, own_rule: str) -> Case:
-    """Only generated adapters, and how inputs are quantized, are ours to change. The checkpoint's own rule is tried
-    before the target's others."""
+    """Only generated adapters and scales, and how inputs are quantized, are ours to change. The checkpoint's own rule
+    is tried before the target's others."""
     rules = () if "input_quantization" in pins.fields else (own_rule, *supports.input_quantizations)
     for rule in dict.fromkeys((case.input_quantization, *rules)):
         with contextlib.suppress(InputError):
@@ -109,6 +109,8 @@ def _on_model(case: Case, supports: Supports, pins: Pins, own_rule: str) -> Case
 def _with_suitable_adapters(case: Case, supports: Supports, pins: Pins) -> Case:
     takes_fp8 = case.weight_format in FP8_FORMATS and case.input_quantization == UNQUANTIZED
     options: list[dict[str, Any]] = [{}, {"fp8_activations": takes_fp8}]
+    if case.storage.has_global_scales and case.source is None:
+        options.append({"equal_global_scales": True})
     if not case.adapters and pins.slots is None:
         options.append({"ranks": case.ranks[: supports.max_slots]})
     if not case.adapters and pins.slots is None and supports.one_adapter:

@@ -1,13 +1,15 @@
 """A campaign for each back end of an engine. Each runs as a command of its own, so that none can spoil the next."""
 
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from moecheck.records.finding import Finding
 from moecheck.records.ledger import SHIPPED, Ledger, ships_with
-from moecheck.records.run_folder import read_description, read_saved_failures
+from moecheck.records.result import FAILURES
+from moecheck.records.run_folder import read_description, read_results, read_saved_failures
 from moecheck.system.spawning import ending, module_command
 
 
@@ -31,20 +33,29 @@ def surveyed(back_end: BackEnd, folder: Path, options: Sequence[str]) -> Outcome
     if back_end.refusal:
         return Outcome(back_end.name, "cannot run", remarks=(back_end.refusal,))
     run, target = folder / back_end.name, f"--target={back_end.target}"
+    before = _last_described(run)
     ran = _command("fuzz", target, f"--out={run}", *options)
-    if ran.returncode not in (0, 1, 2) or "error: " in ran.stderr or not (run / "run.json").exists():
-        cause = ran.stderr.rpartition("error: ")[2].strip().splitlines()[-1:] or [f"it {ending(ran.returncode)}"]
-        return Outcome(back_end.name, "cannot run", remarks=tuple(cause))
-    facts = read_description(run)
-    if ran.returncode != 1:
-        status = "no pass" if ran.returncode else "passes"
-        return Outcome(back_end.name, status, facts["counts"], tuple(facts["complaints"]))
+    cause = ran.stderr.rpartition("error: ")[2].strip().splitlines()[-1:] if ran.returncode == 2 else []
+    if _last_described(run) == before:  # no worker got ready
+        status = "cannot run" if cause else "no pass"
+        return Outcome(back_end.name, status, remarks=tuple(cause or [f"it {ending(ran.returncode)}"]))
+    counts = dict(Counter(result.status for result in read_results(run)))
+    if ran.returncode == 0:
+        return Outcome(back_end.name, "passes", counts)
+    if not counts.keys() & set(FAILURES):
+        complaints = read_description(run).get("complaints") or cause or [f"it {ending(ran.returncode)}"]
+        return Outcome(back_end.name, "no pass", counts, tuple(complaints))
     ledger = SHIPPED if ships_with(back_end.target) else None
     drafted = _command("draft", str(run), target, *[f"--ledger={ledger}"] * bool(ledger))
     known = Ledger.named(ledger, back_end.target)
     remarks = [_in_words(finding, known) for _, finding in read_saved_failures(run)]
     remarks += [f"its drafts could not be written: {drafted.stderr.strip()[-200:]}"] * bool(drafted.returncode)
-    return Outcome(back_end.name, "fails", facts["counts"], tuple(dict.fromkeys(remarks)))
+    return Outcome(back_end.name, "fails", counts, tuple(dict.fromkeys(remarks)))
+
+
+def _last_described(run: Path) -> int | None:
+    path = run / "run.json"
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def _command(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -72,6 +72,6 @@ def on_its_triton() -> Iterator[None]:
     try:
         yield
     except CompilationError as error:
-        if triton.__version__.startswith(_OLD_TRITON) and "tl.cdiv" in str(error):
+        if triton.__version__.startswith(_OLD_TRITON) and "tl.constexpr = tl.cdiv(" in str(error):
             raise Unsupported(f"this path needs a later Triton than {triton.__version__}") from error
         raise

@@ -53,13 +53,14 @@ _EXCLUDES: dict[str, dict[str, Any]] = {
     "integer weights in groups take no biases": _IN_GROUPS | {"bias": True},
     "integer weights in groups take no SiTU": _IN_GROUPS | {"activation": "situ"},
 }
-# The interpreter would pass these, since it runs no descriptor of an adapter and has no shared memory to run out of.
+# The interpreter would pass these, since it has no descriptors of adapters, no shared memory and no CUDA errors.
 _WITH_ADAPTERS = {"slots": {"min": 1}}
 _FAIL_ON_A_GPU_ALONE: dict[str, dict[str, Any]] = {
     "only a GPU shows what vLLM does with adapters on such an H": _WITH_ADAPTERS | {"hidden": {"not_multiple_of": 8}},
     "only a GPU shows what vLLM does with adapters on such an I": _WITH_ADAPTERS
     | {"local_intermediate": {"not_multiple_of": 8}},
     "only a GPU shows what vLLM does with adapters and int64 ids": _WITH_ADAPTERS | {"indices": "int64"},
+    "only a GPU shows what vLLM does with an empty batch in FP8": {"weight_format": _FP8_ROWS, "empty_call": True},
     "only a GPU shows what vLLM does with float32 adapters of this rank": {
         "dtype": "float32",
         "rank": {"min": 65, "max": 128},
