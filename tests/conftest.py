@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "[declared-" in item.name and not item.name.endswith("-0]"):
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.path.name.startswith("test_watch_"))  # last, the longest would run alone
 
 
 def pytest_runtest_setup(item):

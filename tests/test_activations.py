@@ -106,6 +106,7 @@ def test_an_activation_can_be_compiled_whole():
     assert torch.equal(torch.compile(lambda x: f(x, x), backend="eager", fullgraph=True)(x), f(x, x))
 
 
+@pytest.mark.slow
 def test_a_target_that_declares_its_own_is_fuzzed_with_it(moecheck, tmp_path):
     options = ("--device", "cpu", "--no-steer", "--max-cases", 8, "--workers", 1, "--shrink-time", 5)
     assert moecheck("fuzz", "--target", f"{TARGETS}:right", *options, "--out", "right").returncode == 0

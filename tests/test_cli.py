@@ -128,6 +128,7 @@ def test_faults_compares_the_rules(moecheck):
     assert "FlashAttention" in done.stdout
 
 
+@pytest.mark.slow
 def test_faults_compares_the_rules_for_gradients(moecheck):
     arguments = ("--no-standard", "--cases", 2, "--correct-cases", 0, "--workers", 1)
     done = moecheck("faults", "--backward", "--fault", "routing-weight-left-out", *arguments)

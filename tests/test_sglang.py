@@ -50,6 +50,7 @@ def test_each_known_bug_is_still_there(name, device):
         assert entry.excuses(run_case(entry.case, load_target(name), device)), entry.name
 
 
+@pytest.mark.slow
 def test_a_draft_has_a_script_that_shows_the_bug_without_moecheck(moecheck, tmp_path):
     (tmp_path / "case.json").write_text(Ledger.named(SHIPPED, "sglang-lora").entries[1].case.to_json())
     assert moecheck("replay", "case.json", "--target=sglang-lora", "--out=run").returncode == 1

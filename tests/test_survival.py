@@ -162,6 +162,7 @@ def test_a_required_kernel_must_have_run(moecheck, tmp_path):
     assert "project_kernel" in results(tmp_path / "run")[0]["kernels"]
 
 
+@pytest.mark.slow
 def test_ray_outlives_a_worker_killed_midway(tmp_path, monkeypatch, request):
     pytest.importorskip("ray")
     short = tempfile.TemporaryDirectory()  # Ray's sockets go there, and their paths have a limit

@@ -29,6 +29,7 @@ def test_without_its_setting_the_plugin_imports_nothing():
 
 
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ("vllm", "xgrammar"))), reason="needs vLLM and its needs")
+@pytest.mark.slow
 def test_the_plugin_serves_each_format_and_passes_the_audit(tmp_path):
     folders = small_models.write("gpt-oss", tmp_path)
     small_models.to_mxfp4(tmp_path / "model")
