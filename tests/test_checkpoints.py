@@ -199,6 +199,12 @@ def test_the_reference_equals_a_familys_own_experts(family, tmp_path):
     assert details.endswith("captured") == (family == "gemma4")
 
 
+def test_a_prompt_is_captured_in_the_encoder_of_a_model_whose_decoder_shares_its_experts(tmp_path):
+    require_family("diffusion_gemma")
+    status, details = families.outcome("diffusion_gemma", tmp_path)
+    assert (status, details.rpartition("; ")[2]) == ("read", "prompt captured")
+
+
 def test_a_family_with_another_formula_is_told_why(tmp_path):
     require_family("ergo")
     status, details = families.outcome("ergo", tmp_path)

@@ -61,9 +61,9 @@ def capture(model: str, layer: int, prompt: str) -> tuple[Tensor, Tensor, Tensor
 
 
 def experts_modules(network: Any) -> dict[int, Any]:
-    """Of the language model, by layer."""
-    found = ((layer_of(name), module) for name, module in network.named_modules() if name.endswith(".experts"))
-    return {layer: module for layer, module in found if layer is not None}
+    """Of the language model, by layer. If a decoder shares an encoder's, those of the encoder get the prompt."""
+    found = [(layer_of(name), module) for name, module in network.named_modules() if name.endswith(".experts")]
+    return {layer: module for layer, module in reversed(found) if layer is not None}
 
 
 def _load_through(checkpoint: Checkpoint, layer: int) -> Any:
