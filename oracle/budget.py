@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moecheck.core.activation import Activation
 from moecheck.core.activation_steps import Step, run_steps
-from moecheck.oracle.codes import flip_variance, flips_others, has_no_scale, largest_change, scaling_doubt
+from moecheck.oracle.codes import flip_variance, has_no_scale, largest_change, scaling_doubt
 from moecheck.oracle.formula import Arithmetic, Site
 from moecheck.oracle.matmuls import Matmul, times_squares
 from moecheck.oracle.rounding import APPROXIMATE_TANH_ERROR, FUNCTION_ERROR, MEASURED_TANH_ERROR, Contract
@@ -47,8 +47,8 @@ class Variance(Arithmetic):
         if not s.projections[name].input_quantization:
             return torch.cat([v, largest_change(rule, exact, rule.scales(rule.amax(exact))).square() / 3], 1)
         coded = super().quantize(s, name, exact, early)
-        doubt = scaling_doubt(self.contract, rule, exact)
-        added = flip_variance(rule, exact, coded, noise, doubt, flips_others(s, name))
+        flips_others = name != "down" and "down" in s.projections and bool(s.projections["down"].input_quantization)
+        added = flip_variance(rule, exact, coded, noise, scaling_doubt(self.contract, rule, exact), flips_others)
         if not rule.has_power_of_two_scales:
             added += self.contract.variance("decoded", coded.square())
         if (is_lost := has_no_scale(self.contract, rule, exact)) is not None:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from moecheck.core.input_quantization import InputQuantization
 from moecheck.oracle.rounding import Contract
-from moecheck.oracle.subject import Subject
 
 # A value d·σ from a boundary flips with probability Φ(−d): at most ½, 0.31 and 0.07 from 0, ½ and 1½ on. These shares
 # of the squared step add up to that over the whole range, where the mean of Φ(−d) is 0.8·σ for each boundary.
@@ -38,11 +37,6 @@ class BatchScale(InputQuantization):
 
     doubt: float = 0.0  # its relative σ
     is_bound: bool = False  # a kernel may have any smaller one, since it may see only a part of the batch
-
-
-def flips_others(s: Subject, name: str) -> bool:
-    """Whether that projection's input is x, and what comes of it is quantized again."""
-    return name != "down" and "down" in s.projections and bool(s.projections["down"].input_quantization)
 
 
 def scaling_doubt(contract: Contract, rule: InputQuantization, v: Tensor) -> Doubt:
@@ -106,13 +100,13 @@ def squared_swing(rule: InputQuantization, v: Tensor, coded: Tensor, reach: Tens
 
 
 def flip_variance(
-    rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt, is_x: bool = False
+    rule: InputQuantization, v: Tensor, coded: Tensor, variance: Tensor, doubt: Doubt, flips_others: bool = False
 ) -> Tensor:
     """Of what a kernel makes of `v`, around `coded`. `doubt` is the relative σ of its scale and of its division."""
     sigma = variance.sqrt()
     own = sigma if rule.has_power_of_two_scales else sigma + doubt * v.abs()  # by those, division is exact
     total = torch.zeros_like(v)
-    for sigmas, share in (_SHARES_OF_X if is_x else _SHARES).items():
+    for sigmas, share in (_SHARES_OF_X if flips_others else _SHARES).items():
         scales = scales_within(rule, v, sigmas * sigma, sigmas, doubt)
         total.add_(squared_swing(rule, v, coded, sigmas * own, scales), alpha=share)
     is_open, scales = open_scales(rule, v)

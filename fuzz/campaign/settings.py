@@ -27,7 +27,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.size not in (None, *SIZES):
-            raise InputError(f"--size must be {' or '.join(SIZES)}; got {self.size!r}")
+            raise InputError(f"--size must be {' or '.join(SIZES)}; got {self.size!r:.60}")
         if not 1 <= self.shard[0] <= self.shard[1]:
             raise InputError(f"--shard i/n needs i from 1 to n; got {self.shard[0]}/{self.shard[1]}")
         if self.distributed and not 2 <= self.distributed <= MAX_WORLD:

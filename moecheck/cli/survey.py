@@ -13,7 +13,7 @@ from typer import Argument, Option
 from moecheck.cli import options
 from moecheck.cli.display import console, plain, say, say_outcome
 from moecheck.core.errors import InputError
-from moecheck.fuzz.search.steering import SIZES
+from moecheck.fuzz.campaign.settings import Settings
 from moecheck.records.result import FAILURES
 from moecheck.runs.back_ends import ENGINES
 from moecheck.runs.surveying import Outcome, surveyed
@@ -37,8 +37,7 @@ def survey(
     if engine not in ENGINES:
         raise InputError(f"the engine must be {' or '.join(ENGINES)}; got {engine!r:.60}")
     options.duration(max_time, "--max-time")
-    if size not in (None, *SIZES):
-        raise InputError(f"--size must be {' or '.join(SIZES)}; got {size!r:.60}")
+    Settings(size=size)  # refuses now what each campaign would
     offered = ENGINES[engine]()
     back_ends = [each for each in offered if any(fnmatch.fnmatch(each.name, pattern) for pattern in only or ["*"])]
     if not back_ends:

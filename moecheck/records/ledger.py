@@ -62,9 +62,10 @@ class Ledger:
         """None, a file, or `shipped` for the one that comes with a built-in target."""
         if name != SHIPPED:
             return cls() if name is None else cls.read(Path(name))
-        if not ships_with(target):
-            raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(_shipped())}")
-        return cls.read(_shipped()[_any_scheme(target)])
+        shipped, key = _shipped(), _any_scheme(target)
+        if key not in shipped:
+            raise InputError(f"no ledger ships with {target}; those that have one are {', '.join(shipped)}")
+        return cls.read(shipped[key])
 
     @classmethod
     def read(cls, path: Path) -> "Ledger":
