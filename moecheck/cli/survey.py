@@ -62,12 +62,12 @@ def survey(
 
 
 def _share(jobs: int, workers: int | None) -> dict[str, int]:
-    """Of this machine, for each campaign."""
+    """Of this machine, for each campaign. A run resumes only with the same memory, so that is rounded down far."""
     from moecheck.system.device import pick_device
     from moecheck.system.memory import MemoryBudget
 
-    cores = min(len(os.sched_getaffinity(0)), 16)
-    return {"workers": workers or max(1, cores // jobs), "memory": MemoryBudget.of(pick_device()).limit // jobs}
+    cores, memory = min(len(os.sched_getaffinity(0)), 16), MemoryBudget.of(pick_device()).limit // jobs
+    return {"workers": workers or max(1, cores // jobs), "memory": 2 ** (memory.bit_length() - 1)}
 
 
 def _show(outcome: Outcome, width: int) -> None:
