@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moecheck import Case, InputQuantization, Unsupported, build, judge, load_target
+from moecheck import Case, InputQuantization, Unsupported, build, judge, load_target, reference
 from moecheck.harness.run_case import run_case
 from moecheck.records.ledger import SHIPPED, Ledger
 from moecheck.targets.vllm import library, source_tree
@@ -106,6 +106,14 @@ def test_marlin_is_given_each_format_in_vllms_layout(marlin):
         replace(BASE, weight_format="mxfp4", bias=True, activation="swiglu_oai"),
     ]
     assert not_passed(marlin, cases) == []
+
+
+def test_merging_global_scales_keeps_the_answer():
+    p = build(replace(BASE, weight_format="nvfp4"))
+    merged = with_one_global_scale(p)
+    assert not torch.equal(p.gate.global_scales, p.up.global_scales)
+    assert torch.equal(merged.gate.global_scales, merged.up.global_scales)
+    torch.testing.assert_close(reference.layer(merged), reference.layer(p), rtol=1e-5, atol=1e-6)
 
 
 def test_global_scales_are_not_merged_where_that_would_change_the_answer():
