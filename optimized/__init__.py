@@ -17,8 +17,8 @@ from moecheck.core.problem import Problem
 from moecheck.core.target import PreparedTarget, Supports
 from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS, AlignOptions, align, align_both
-from moecheck.optimized.hopper.experts import ROW_MULTIPLE, USUAL_FORMATS
 from moecheck.optimized.hopper.fragments import packed_bytes
+from moecheck.optimized.hopper.requirements import USUAL_FORMATS, row_multiple
 from moecheck.optimized.limits import CURVES, FORMATS, TRAINED_FORMATS
 from moecheck.optimized.moe import MoELayer
 from moecheck.optimized.packing import MXFP4_DEPTH
@@ -52,10 +52,15 @@ def _memory(case: Case) -> int:
     weights = E * ((1 + case.gated) * I * (H + -H % MXFP4_DEPTH) + H * (I + -I % MXFP4_DEPTH)) * 17 // 32
     packed = (weights + min(5 * weights, 2**27)) * (case.weight_format == "mxfp4")
     adapters = (2 + case.gated) * case.slots * E * (H + I) * rank * item
-    suits_cuda = item == 2 and case.weight_format in USUAL_FORMATS and not (H % ROW_MULTIPLE or I % ROW_MULTIPLE)
+    family, multiple = case.storage.family, row_multiple(case.storage.family)
+    suits_cuda = item == 2 and family in USUAL_FORMATS and not (H % multiple or I % multiple)
     if suits_cuda and torch.cuda.is_available():
-        held = packed_bytes(E, H, I, case.gated, case.weight_format, case.slots, rank)
-        packing = max(min(5 * weights, 2**27) * (case.weight_format == "mxfp4"), min(held, 2**25))
+        held = packed_bytes(E, H, I, case.gated, family, case.slots, rank)
+        packing = max(
+            min(16 * weights, 2**28) * (family == "nvfp4"),
+            min(5 * weights, 2**27) * (family != "plain"),
+            min(held, 2**25),
+        )
         packed, adapters = max(packed + adapters, held + packing), 0
     pairs = max((case.tokens, *case.calls)) * (case.top_k + bool(case.shared_intermediate))
     passing = pairs * (H + I + 3 * rank) * item + pairs * (8 * (case.slots + 1) + max(H, I) * case.fp8_activations)

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.problem import Problem
 from moecheck.optimized import cards
 from moecheck.optimized.kernels.encode import amax_kernel, encode_kernel
-from moecheck.optimized.launching import cdiv
+from moecheck.optimized.launching import cdiv, next_power_of_2
 
 _WIDEST = 1024  # inputs of one group at a time
 
@@ -67,7 +66,7 @@ def _batch_amax(p: Problem, v: Tensor, weights: Tensor | None, rows: int) -> Ten
 
 def _tile(device: torch.device, groups: int, group: int) -> tuple[int, int]:
     """On a card it does not depend on the batch, so that a new size needs no compiling."""
-    width = min(triton.next_power_of_2(group), _WIDEST)
+    width = min(next_power_of_2(group), _WIDEST)
     if cards.of(device):
         return 2 * _WIDEST // width, width
-    return min(triton.next_power_of_2(groups), 64 * _WIDEST // width), width
+    return min(next_power_of_2(groups), 64 * _WIDEST // width), width

@@ -12,8 +12,11 @@ from moecheck.core.problem import Problem
 from moecheck.optimized import cards
 from moecheck.optimized.adapters import ALL_SLOTS
 from moecheck.optimized.aligning import AlignOptions, check_indices
+from moecheck.optimized.hopper import combining
 from moecheck.optimized.hopper.compiling import Shape
-from moecheck.optimized.hopper.experts import USUAL_FORMATS, HopperExperts, refusal
+from moecheck.optimized.hopper.experts import HopperExperts
+from moecheck.optimized.hopper.requirements import USUAL_FORMATS, refusal
+from moecheck.optimized.hopper.small_batch import SmallBatch
 from moecheck.optimized.launching import on_device
 from moecheck.optimized.limits import require_formula
 from moecheck.optimized.stages import combine
@@ -27,7 +30,8 @@ class MoELayer:
     """Packed weights, and adapter buffers that stay where they are, so that a CUDA graph sees replacements.
 
     `slots` and `rank` reserve room for more or larger adapters than `p` has. `kernels` is `cuda` where those can
-    run `p` and its weights are plain or MXFP4, unless `align_options` are given, which only the Triton kernels use.
+    run `p` and its weights are not INT4, unless `align_options` are given, which only the Triton kernels use.
+    The CUDA kernels give a token the same bits in any batch. Without `batch_invariant`, small batches are faster.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class MoELayer:
         rank: int = 0,
         align_options: AlignOptions | None = None,
         kernels: Literal["auto", "cuda", "triton"] = "auto",
+        batch_invariant: bool = True,
     ) -> None:
         self._slots, self._rank = max(slots, p.slots), max(rank, p.rank)
         if self._slots > MAX_SLOTS:
@@ -58,13 +63,15 @@ class MoELayer:
         self.kernels = ("cuda" if prefers_cuda else "triton") if kernels == "auto" else kernels
         self._kind = layer_kind(p)
         self._backend = (
-            HopperExperts(p, self._slots, self._rank)
+            HopperExperts(p, self._slots, self._rank, batch_invariant)
             if self.kernels == "cuda"
             else TritonExperts(p, self._slots, self._rank, align_options or AlignOptions())
         )
         self._rank = max(self._rank, self._backend.rank)
         shared = p.shared_layer()
-        self._shared = shared and MoELayer(shared, kernels="triton" if kernels == "triton" else "auto")
+        self._shared = shared and MoELayer(
+            shared, kernels="triton" if kernels == "triton" else "auto", batch_invariant=batch_invariant
+        )
         self.set_adapters(p)
 
     def set_adapters(self, p: Problem) -> None:
@@ -79,7 +86,9 @@ class MoELayer:
             raise InputError(f"one adapter goes into one of {self._slots} slots; got {p.slots} for slot {slot}")
         self._backend.load(p, slice(slot, slot + 1))
 
-    def __call__(self, p: Problem, tiling: Tiling | Shape | None = None, out: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, p: Problem, tiling: Tiling | Shape | SmallBatch | None = None, out: Tensor | None = None
+    ) -> Tensor:
         """The output for the tokens, routing, slots and expert map of `p`. Its weights are not read."""
         self._check(p)
         if out is None:
@@ -92,9 +101,11 @@ class MoELayer:
             return self._shared(of_shared, out=out) if self._shared and of_shared else out.zero_()
         with on_device(p.x.device):
             shared = self._shared._experts(of_shared, None)[1] if self._shared and of_shared else None
-            weights = None if p.weight_on_input else p.topk_weights
+            weights = None if p.weight_on_input else p.topk_weights.float()
             down = self._experts(p, tiling)[1]
-            return combine(down, p.topk_ids, weights, p.experts, p.expert_map, shared, self.kernels == "cuda", out)
+            if self.kernels == "cuda":
+                return combining.combine(p, down, weights, shared, out)
+            return combine(down, p.topk_ids, weights, p.experts, p.expert_map, shared, out)
 
     def intermediates(self, p: Problem) -> dict[str, Tensor]:
         """What passes between the launches, for diagnosis. Rows of pairs that are not local are unwritten."""
@@ -106,20 +117,21 @@ class MoELayer:
             stages = zip(("hidden", "down"), self._experts(contiguous(p), None), strict=True)
         return {name: values.unflatten(0, p.topk_ids.shape) for name, values in stages}
 
-    def _experts(self, p: Problem, tiling: Tiling | Shape | None) -> tuple[Tensor, Tensor]:
+    def _experts(self, p: Problem, tiling: Tiling | Shape | SmallBatch | None) -> tuple[Tensor, Tensor]:
         check_indices(p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map, p.experts)
         if isinstance(self._backend, HopperExperts) and not isinstance(tiling, Tiling):
             return self._backend(p, tiling)
-        if isinstance(self._backend, TritonExperts) and not isinstance(tiling, Shape):
+        if isinstance(self._backend, TritonExperts) and isinstance(tiling, Tiling | None):
             return self._backend(p, tiling)
         raise InputError(f"a {type(tiling).__name__} does not suit the {self.kernels} kernels")
 
     def _check(self, p: Problem) -> None:
+        device = p.x.device
         if layer_kind(p) != self._kind:
             raise InputError(f"the layer was prepared for {self._kind}; got {layer_kind(p)}")
         for name in _PER_CALL:
-            if (tensor := getattr(p, name)) is not None and tensor.device != p.x.device:
-                raise InputError(f"{name} must be on {p.x.device}, as x is; got {tensor.device}")
+            if (tensor := getattr(p, name)) is not None and tensor.device != device:
+                raise InputError(f"{name} must be on {device}, as x is; got {tensor.device}")
         if p.slots > self._slots or (p.slots and p.rank > self._rank):
             raise InputError(
                 f"the layer has room for {self._slots} slots of rank {self._rank}; got {p.slots} of rank {p.rank}. "

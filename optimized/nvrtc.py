@@ -85,6 +85,7 @@ class Kernel:
         from cuda.bindings import driver
 
         self._driver, self._name, self._device = driver, name, torch.cuda.current_device()
+        self.max_shared_bytes = max_shared_bytes
         self._bind_context()
         self._module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))

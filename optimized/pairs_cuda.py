@@ -32,6 +32,10 @@ def describe(
     topk_ids: Tensor, token_slot: Tensor | None, slot_enabled: Tensor | None, expert_map: Tensor | None, experts: int
 ) -> tuple[Pairs, IndexTypes]:
     """Of contiguous tensors."""
-    sizes = (topk_ids.numel(), topk_ids.shape[1], experts, 0 if slot_enabled is None else len(slot_enabled))
-    types = IndexTypes(*(torch.int32 if each is None else each.dtype for each in (topk_ids, token_slot, expert_map)))
+    sizes = (topk_ids.numel(), topk_ids.shape[1], experts, 0 if slot_enabled is None else slot_enabled.numel())
+    types = IndexTypes(
+        topk_ids.dtype,
+        torch.int32 if token_slot is None else token_slot.dtype,
+        torch.int32 if expert_map is None else expert_map.dtype,
+    )
     return Pairs(*map(address, (topk_ids, token_slot, slot_enabled, expert_map)), *sizes), types

@@ -1,7 +1,6 @@
 """The launcher of the router."""
 
 import torch
-import triton
 from torch import Tensor
 
 from moecheck.core.errors import Unsupported
@@ -10,7 +9,7 @@ from moecheck.core.stages import RouteProblem
 from moecheck.optimized import cards
 from moecheck.optimized.aligning import MAX_EXPERTS
 from moecheck.optimized.kernels.route import route_kernel
-from moecheck.optimized.launching import cdiv, on_device
+from moecheck.optimized.launching import cdiv, next_power_of_2, on_device
 
 
 def route(
@@ -32,7 +31,7 @@ def route(
         raise Unsupported(f"the router takes at most {MAX_EXPERTS} experts; got {E}")
     ids = logits.new_empty(T, router.top_k, dtype=torch.int32)
     weights = logits.new_empty(T, router.top_k, dtype=torch.float32)
-    experts = triton.next_power_of_2(E)
+    experts = next_power_of_2(E)
     tokens = max(1, 512 // experts) if cards.of(logits.device) else 64
     with on_device(logits.device):
         route_kernel[(cdiv(T, tokens),)](
@@ -51,6 +50,6 @@ def route(
             TOP_GROUPS=router.top_groups,
             TOKENS=tokens,
             EXPERTS=experts,
-            CHOICES=triton.next_power_of_2(router.top_k),
+            CHOICES=next_power_of_2(router.top_k),
         )
     return ids, weights

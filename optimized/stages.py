@@ -3,7 +3,6 @@
 import math
 
 import torch
-import triton
 from torch import Tensor
 
 from moecheck.core.activation import Activation
@@ -20,7 +19,7 @@ from moecheck.optimized.kernels.project import project_kernel
 from moecheck.optimized.kernels.project_stored import project_stored_kernel
 from moecheck.optimized.kernels.quantize import quantize_kernel
 from moecheck.optimized.kernels.shrink import shrink_kernel
-from moecheck.optimized.launching import cdiv
+from moecheck.optimized.launching import cdiv, next_power_of_2
 from moecheck.optimized.limits import require_activation
 from moecheck.optimized.packing import Matrix
 from moecheck.optimized.stored import StoredMatrix
@@ -145,7 +144,7 @@ def project_stored(
         GATED=second is not None,
         PAIRS=tile.pairs,
         OUTPUTS=tile.outputs,
-        DEPTH=min(tile.depth, max(_LEAST_DEPTH, triton.next_power_of_2(span))),
+        DEPTH=min(tile.depth, max(_LEAST_DEPTH, next_power_of_2(span))),
         RANKS=expand_ranks,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -156,7 +155,7 @@ def project_stored(
 def quantize(v: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
     """`v` in FP8, with a scale for each row, or for each 128 of a row."""
     count, K = v.shape
-    width = FP8_BLOCK if grouped else triton.next_power_of_2(K)
+    width = FP8_BLOCK if grouped else next_power_of_2(K)
     rows, groups = max(1, (2048 if cards.of(v.device) else 2**16) // width), cdiv(K, width)
     out, scales = v.new_empty(count, K, dtype=FP8), v.new_empty(count, groups, dtype=torch.float32)
     quantize_kernel[(cdiv(count, rows), groups)](v, out, scales, count, K, ROWS=rows, WIDTH=width)
@@ -170,20 +169,14 @@ def combine(
     experts: int,
     expert_map: Tensor | None,
     shared: Tensor | None = None,
-    early: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The weighted sum over each token's local experts: [T·k, H] to [T, H]. `early` overlaps its launch, on Hopper."""
+    """The weighted sum over each token's local experts: [T·k, H] to [T, H]."""
     (T, k), H = topk_ids.shape, outputs.shape[1]
     out = outputs.new_empty(T, H) if out is None else out
     tokens, columns = (1, 1024) if cards.of(outputs.device) else (64, 256)
     combine_kernel[(cdiv(T, tokens) * cdiv(H, columns),)](
-        *(outputs, topk_ids, weights, shared, expert_map, out, T, H, experts),
-        k=k,
-        TOKENS=tokens,
-        COLUMNS=columns,
-        EARLY=early,
-        **({"launch_pdl": True} if early else {}),
+        *(outputs, topk_ids, weights, shared, expert_map, out, T, H, experts), k=k, TOKENS=tokens, COLUMNS=columns
     )
     return out
 

@@ -9,16 +9,20 @@ from moecheck import Activation, Case, InputError, InputQuantization, Unsupporte
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import case_of_scale
 from moecheck.optimized import MoELayer
-from moecheck.optimized.hopper import experts, fragments
-from moecheck.optimized.hopper.compiling import NARROW, WIDE, Variant, compile_experts
+from moecheck.optimized.hopper import fragments, requirements
+from moecheck.optimized.hopper.combining import compile_combine
+from moecheck.optimized.hopper.compiling import NARROW, WIDE, WIDE_FP8, Variant, compile_experts
 from moecheck.optimized.hopper.planning import MAX_BINS, compile_plan
+from moecheck.optimized.hopper.small_batch import SmallBatch, compile_small_batch
 from moecheck.optimized.pairs_cuda import IndexTypes
 
 CASE = Case(700, 288, 160, 5, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(33, 5, 16))
 PLAIN = replace(CASE, hidden=200, intermediate=72, weight_format="plain", activation="silu", bias=False)
 FOUR_BITS = [replace(CASE, weight_format=name, zero_points=name == "int4") for name in ("nvfp4", "int4")]
+FP8 = replace(CASE, hidden=400, intermediate=1168, weight_format="fp8-block", input_quantization="fp8-group")
+UE8M0 = replace(FP8, dtype="float16", activation="relu2_no_mul", bias=False, input_quantization="fp8-group-ue8m0")
 PRECISION = optimized.TARGET.precision
-SHAPES = {"narrow": NARROW, "wide": WIDE}
+SHAPES = {"narrow": NARROW, "wide": WIDE, "wide in FP8": WIDE_FP8}
 hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
@@ -33,14 +37,34 @@ hopper = pytest.mark.skipif(
         (Variant(True, "int4_zeros", True, "silu"), "narrow"),
         pytest.param(Variant(False, "nvfp4", True, "silu"), "wide", marks=pytest.mark.slow),
         (Variant(False, "plain", True, "gelu_tanh"), "wide"),
+        (Variant(False, "fp8", True, "silu"), "narrow"),
+        pytest.param(Variant(True, "fp8", False, "relu2"), "wide in FP8", marks=pytest.mark.slow),
     ],
 )
 def test_the_experts_compile(variant, shape):
     assert compile_experts(variant, SHAPES[shape]).startswith(b"\x7fELF")
 
 
-def test_the_plan_compiles():
-    assert compile_plan(IndexTypes(torch.int64, torch.int32, torch.int64)).startswith(b"\x7fELF")
+@pytest.mark.parametrize("weights", fragments.STRIP_BYTES)
+def test_the_kernels_for_small_batches_compile(weights):
+    variant = Variant(weights in ("fp8", "nvfp4"), weights, weights != "int4", "silu", weights == "plain")
+    assert compile_small_batch(variant, SmallBatch(), IndexTypes(torch.int64)).startswith(b"\x7fELF")
+
+
+def test_the_plan_and_the_sum_compile():
+    types = IndexTypes(torch.int64, torch.int32, torch.int64)
+    assert compile_plan(types).startswith(b"\x7fELF")
+    assert compile_combine(False, types).startswith(b"\x7fELF")
+
+
+def test_a_step_of_fp8_has_its_codes_and_then_the_scale_of_each_side():
+    p = build(FP8)
+    packed, _ = fragments.pack_weights([p.gate, p.up], p.x.dtype)
+    step = packed[3, 5, 2]  # rows 320 to 383 of each side, and inputs 256 to 383
+    # Thread 6 is the third of the second quad: rows 2 and 3, and of each 32 inputs 8 to 11 and 24 to 27.
+    wanted = [p.up.weight[3, 320 + row, 288 + at : 292 + at].view(torch.uint8) for at in (8, 24) for row in (2, 3)]
+    assert torch.equal(step[:16384].view(4, 2, 128, 16)[1, 1, 6], torch.cat(wanted))
+    assert step[16384:16392].view(torch.float32).tolist() == [p.gate.scales[3, 2, 2], p.up.scales[3, 2, 2]]
 
 
 def test_a_thread_finds_its_weights_where_the_tensor_cores_want_them():
@@ -52,14 +76,14 @@ def test_a_thread_finds_its_weights_where_the_tensor_cores_want_them():
     assert not units[1, :, :, 12:].any()  # rows 70 and on are padding
 
 
-@pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
+@pytest.mark.parametrize("case", [CASE, PLAIN, FP8], ids=["mxfp4", "plain", "fp8"])
 def test_the_memory_estimate_knows_the_packed_size(case):
     p = build(case)
     held = 0
     for sides in ([p.gate, p.up], [p.down]):
         weights, _ = fragments.pack_weights(sides, p.x.dtype)
         held += weights.nbytes + 1024 * len(weights) * weights.shape[1]
-    assert held == fragments.packed_bytes(5, p.hidden, p.intermediate, True, case.weight_format, 0, 0)
+    assert held == fragments.packed_bytes(5, p.hidden, p.intermediate, True, p.up.format, 0, 0)
 
 
 def test_a_choice_of_kernels_that_cannot_be_met_is_refused(device):
@@ -84,27 +108,33 @@ def test_a_choice_of_kernels_that_cannot_be_met_is_refused(device):
         ({"activation": "swiglu_step"}, "triton"),
         ({"activation": "situ"}, "triton"),
         ({"input_quantization": "fp8-token"}, "triton"),
-        ({"weight_format": "nvfp4"}, "triton"),
+        ({"weight_format": "nvfp4"}, "cuda"),
+        ({"weight_format": "int4"}, "triton"),
+        ({"weight_format": "fp8-block", "input_quantization": "fp8-group-ue8m0"}, "cuda"),
+        ({"weight_format": "fp8-block", "fp8_activations": True}, "cuda"),
+        ({"weight_format": "fp8-block"}, "triton"),
+        ({"weight_format": "fp8-block", "input_quantization": "fp8-static"}, "triton"),
+        ({"weight_format": "fp8-channel", "input_quantization": "fp8-token"}, "triton"),
     ],
 )
 def test_on_hopper_what_the_cuda_kernels_lack_goes_to_triton(changes, kernels, monkeypatch):
-    monkeypatch.setattr(experts, "_runs_on", lambda device: True)
+    monkeypatch.setattr(requirements, "_runs_on", lambda device: True)
     assert MoELayer(build(Case(3, 32, 32, 2, 2, **changes))).kernels == kernels
 
 
 def test_the_cuda_target_declares_what_those_kernels_take(monkeypatch):
-    monkeypatch.setattr(experts, "_runs_on", lambda device: True)
+    monkeypatch.setattr(requirements, "_runs_on", lambda device: True)
     target = load_target("optimized-cuda")
     cases = [case_of_scale(Space(target.supports), "tiny", seed) for seed in range(40)]
     for case in (each for each in cases if not each.past_limit and not each.split):
         assert target.prepare(build(case)).kernels == "cuda"
-    assert {case.weight_format for case in cases} == {"plain", "mxfp4", "nvfp4", "int4"}
+    assert {case.storage.family for case in cases} == {"plain", "fp8", "mxfp4", "nvfp4", "int4"}
     with pytest.raises(Unsupported, match="INT4 scales in the dtype of x"):
         target.prepare(build(replace(CASE, weight_format="int4", group_size=16)))
 
 
 def test_the_cuda_kernels_refuse_a_later_call_with_what_they_lack(monkeypatch):
-    monkeypatch.setattr(experts, "_runs_on", lambda device: True)
+    monkeypatch.setattr(requirements, "_runs_on", lambda device: True)
     p = build(Case(3, 32, 32, 2, 2, activation="swiglu_oai"))
     layer = MoELayer(p, kernels="cuda")
     with pytest.raises(Unsupported, match="a beta of 1"):
@@ -114,19 +144,49 @@ def test_the_cuda_kernels_refuse_a_later_call_with_what_they_lack(monkeypatch):
 
 
 @hopper
-@pytest.mark.parametrize("case", [CASE, PLAIN, *FOUR_BITS], ids=str)
+@pytest.mark.parametrize("case", [CASE, PLAIN, *FOUR_BITS, FP8, UE8M0], ids=str)
 def test_every_shape_and_block_width_gives_the_same_bits(case):
     p = build(case, "cuda")
     layer = MoELayer(p, kernels="cuda")
     whole = layer(p)
     assert judge(p, whole, load_target("optimized-cuda").precision if case.weight_format == "int4" else PRECISION)
     for tokens in (1, *range(13, 400, 19), 512, 513):
-        for shape in SHAPES.values():
+        for shape in (NARROW, WIDE_FP8 if p.up.format == "fp8" else WIDE):
             assert torch.equal(layer(p.select(slice(tokens)), shape), whole[:tokens]), (tokens, shape)
 
 
 @hopper
-@pytest.mark.parametrize("case", [CASE, PLAIN], ids=["mxfp4", "plain"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(CASE, PLAIN, *FOUR_BITS, FP8, UE8M0),
+        replace(CASE, hidden=1184, intermediate=1056, shared_a=True),
+        replace(PLAIN, dtype="float16", weight_on_input=True, repeated_ids=True, negative_ids=True),
+    ],
+    ids=str,
+)
+def test_a_small_batch_is_right_and_gives_the_same_bits_every_time(case):
+    p = build(replace(case, tokens=128), "cuda")
+    layer, precision = MoELayer(p, kernels="cuda", batch_invariant=False), load_target("optimized-cuda").precision
+    for part in (p, p.without_adapters()):
+        whole = layer(
+            part, SmallBatch()
+        )  # the most pairs that it takes, and many more to an expert than one pass holds
+        assert judge(part, whole, precision)
+        for tokens in (1, 3, 16):
+            assert torch.equal(layer(part.select(slice(tokens)), SmallBatch()), whole[:tokens])
+
+
+@hopper
+def test_an_output_need_not_be_aligned():
+    p = build(PLAIN, "cuda")
+    layer, out = MoELayer(p), p.x.new_empty(p.x.numel() + 1)[1:].view_as(p.x)
+    assert layer(p, out=out) is out
+    assert torch.equal(out, layer(p))
+
+
+@hopper
+@pytest.mark.parametrize("case", [CASE, PLAIN, FOUR_BITS[0], FP8], ids=["mxfp4", "plain", "nvfp4", "fp8"])
 def test_the_triton_kernels_are_right_where_cuda_would_be_chosen(case):
     p = build(case, "cuda")
     assert judge(p, MoELayer(p, kernels="triton")(p), PRECISION)

@@ -1,5 +1,6 @@
 """`moecheck bench`."""
 
+import gc
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
@@ -144,6 +145,7 @@ def _timed(
     from moecheck.runs.timing import Ceilings
     from moecheck.runs.training_benchmark import measure_training
 
+    gc.freeze()  # each timing collects garbage, and an engine's modules are millions of objects
     ceilings = Ceilings.measure(torch.bfloat16)
     say(f"From routing results to summed output. The floor is for the measured {ceilings}.")
     for model, cases in by_row.items():

@@ -214,7 +214,7 @@ class Problem:
 
     @property
     def intermediate(self) -> int:
-        return self.up.shape[1]
+        return self.up.weight.shape[1]
 
     @property
     def top_k(self) -> int:
@@ -222,7 +222,7 @@ class Problem:
 
     @property
     def local_experts(self) -> int:
-        return self.up.shape[0]
+        return self.up.weight.shape[0]
 
     @property
     def experts(self) -> int:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Problem
 from moecheck.core.tensors import map_tensors
+from moecheck.optimized.hopper.requirements import refusal
 from moecheck.optimized.moe import MoELayer
 
 
@@ -29,7 +31,9 @@ class MoecheckExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
 
     def __init__(self, moe_config: Any, p: Problem, slots: int, rank: int, interleaved: bool) -> None:
         super().__init__(moe_config, FusedMoEQuantConfig.make())
-        self.layer, self._interleaved = MoELayer(p, slots, rank), interleaved
+        kernels: Literal["auto", "cuda"] = "auto" if refusal(p, slots) else "cuda"  # for INT4 too, which they round
+        self.layer = MoELayer(p, slots, rank, kernels=kernels, batch_invariant=envs.VLLM_BATCH_INVARIANT)
+        self._interleaved = interleaved
         self._shapes = p.with_projections(lambda _, q: map_tensors(q, _hollow))
         rules = p.up.input_quantization, p.down.input_quantization
         self.input_rules = rules if all(rules) else None  # for `moecheck.watch`

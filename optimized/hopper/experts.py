@@ -1,122 +1,37 @@
-"""Packed weights and adapters for kernels/experts.cu, and its launcher."""
+"""The launcher of the CUDA experts."""
 
 import ctypes
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from moecheck.core.activation import Activation
 from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem, Projection
-from moecheck.optimized import nvrtc
-from moecheck.optimized.hopper import fragments
-from moecheck.optimized.hopper.compiling import Shape, Variant, choose_shape, experts_kernel
+from moecheck.optimized import pairs_cuda
+from moecheck.optimized.hopper import fragments, small_batch
+from moecheck.optimized.hopper.compiling import Shape, Variant, choose_shape, experts_kernel, quantizing_kernel
 from moecheck.optimized.hopper.fragments import RANK_GROUP
-from moecheck.optimized.hopper.planning import MAX_BINS, Plan, plan
-from moecheck.optimized.limits import has_quantized_inputs
-from moecheck.optimized.nvrtc import address
-from moecheck.optimized.packing import expert_chunks
+from moecheck.optimized.hopper.matmuls import LayerArguments, Matmul
+from moecheck.optimized.hopper.planning import Plan, plan
+from moecheck.optimized.hopper.requirements import ACTIVATIONS, SCALINGS, has_activation
+from moecheck.optimized.hopper.small_batch import SmallBatch
+from moecheck.optimized.launching import cdiv
 
-# Chosen without being asked for. INT4 rounds its weights here, which the layer's contract does not allow.
-USUAL_FORMATS = ("plain", "mxfp4")
-ROW_MULTIPLE = 8  # tokens are copied 16 bytes at a time
-CURVES = ("silu", "gelu", "swiglu_oai", "relu2", "gelu_tanh")  # those of kernels/numbers.cuh
-_ACTIVATIONS = "SiLU, GELU, its tanh form, ReLU², or swiglu_oai with a beta of 1"
-
-
-def has_activation(f: Activation) -> bool:
-    """Alpha and the limit are arguments of the kernel. Beta is not."""
-    return f.curve in CURVES and (f.curve != "swiglu_oai" or f.beta == 1)
-
-
-def refusal(p: Problem, slots: int) -> str | None:
-    """Why these kernels cannot run `p`, if they cannot."""
-    layouts = {fragments.layout_of(q) for q in p.projections.values()}
-    needs = {
-        "a Hopper GPU and the cuda-bindings package": _runs_on(p.x.device),
-        _ACTIVATIONS: has_activation(p.activation),
-        "inputs that are not quantized": not has_quantized_inputs(p),
-        "16-bit activations": p.x.element_size() == 2,
-        "weights that are all plain, MXFP4, NVFP4 or INT4": len(layouts) == 1 and layouts <= {*fragments.STRIP_BYTES},
-        f"INT4 scales in the dtype of x, for whole rows or multiples of {fragments.HALF}": all(
-            _has_whole_halves(q, p.x.dtype) for q in p.projections.values() if q.format == "int4"
-        ),
-        "plain weights in the dtype of x": all(
-            q.format != "plain" or q.weight.dtype == p.x.dtype for q in p.projections.values()
-        ),
-        f"H and I that are multiples of {ROW_MULTIPLE}": not (p.hidden % ROW_MULTIPLE or p.intermediate % ROW_MULTIPLE),
-        "adapters that are not fully sharded": p.tp_group is None,
-        f"at most {MAX_BINS} local experts times one more than the slots": p.local_experts * (slots + 1) <= MAX_BINS,
-    }
-    return next((f"the CUDA experts need {need}" for need, met in needs.items() if not met), None)
-
-
-def _has_whole_halves(q: Projection, dtype: torch.dtype) -> bool:
-    assert q.scales is not None
-    groups = q.scales.shape[2]
-    return q.scales.dtype == dtype and (groups == 1 or q.shape[2] // groups % fragments.HALF == 0)
-
-
-def _runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and nvrtc.available() and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-class _MatmulArguments(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weights", "affine", "lora_a", "lora_b", "source", "shrunk", "out")),
-        *((name, ctypes.c_int) for name in ("inputs", "outputs", "pairs_per_row", "steps", "strips", "a_groups")),
-    )
+_QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
 
 
 class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("matmuls", _MatmulArguments * 2),
-        ("plan", Plan),
-        *((name, ctypes.c_void_p) for name in ("input_weights", "shared_a")),
-        *((name, ctypes.c_int) for name in ("experts", "rank_groups")),
-        *((name, ctypes.c_float) for name in ("alpha", "limit")),
-    )
-
-
-class _Matmul:
-    """Gate and up together, an ungated up, or down."""
-
-    def __init__(self, sides: Sequence[Projection], x: Tensor, slots: int, rank: int) -> None:
-        (E, self._outputs, self._inputs), self._rank = sides[0].shape, rank
-        self._weights, self._affine = fragments.pack_weights(sides, x.dtype)
-        _, self._strips, self._steps, _ = self._weights.shape
-        self._a = x.new_empty(slots, E, self._steps, len(sides) * rank // RANK_GROUP, RANK_GROUP * fragments.DEPTH)
-        self._b = x.new_empty(slots, E, self._strips, rank // RANK_GROUP, 128 * RANK_GROUP)
-        self.ranks = len(sides) * rank
-        self._held = [address(each) for each in (self._weights, self._affine, self._a, self._b)]
-
-    def load(self, sides: Sequence[Projection], slots: slice) -> None:
-        a, b = self._a[slots].flatten(0, 1), self._b[slots].flatten(0, 1)
-        for chunk in expert_chunks(len(a), a[:1].nbytes + b[:1].nbytes):
-            n = len(a[chunk])
-            a_sides = a.new_zeros(n, len(sides), self._rank, self._inputs)
-            b_sides = b.new_zeros(len(sides), n, self._outputs, self._rank)
-            for side, q in enumerate(sides):
-                for buffer, factor in ((a_sides[:, side], q.lora_a), (b_sides[side], q.lora_b)):
-                    if factor is not None:
-                        values = factor.flatten(0, 1)[chunk]
-                        buffer[tuple(map(slice, values.shape))] = values
-            a[chunk], b[chunk] = fragments.as_groups(a_sides.flatten(1, 2)), fragments.as_units(list(b_sides))
-
-    def arguments(self, source: Tensor, shrunk: Tensor | None, out: Tensor, pairs_a_row: int) -> _MatmulArguments:
-        sizes = (self._inputs, self._outputs, pairs_a_row, self._steps, self._strips, self.ranks // RANK_GROUP)
-        return _MatmulArguments(*self._held, source.data_ptr(), address(shrunk), out.data_ptr(), *sizes)
+    _fields_ = (("layer", LayerArguments), ("plan", Plan))
 
 
 class HopperExperts:
-    """Two launches: the plan, and everything else."""
+    """A plan and one launch for everything else, or the launches of a small batch."""
 
-    def __init__(self, p: Problem, slots: int, rank: int) -> None:
+    def __init__(self, p: Problem, slots: int, rank: int, batch_invariant: bool) -> None:
         self.rank = (rank + -rank % RANK_GROUP) * bool(slots)
-        self._layout = fragments.layout_of(p.up)
-        self._matmuls = [_Matmul(sides, p.x, slots, self.rank) for sides in _sides(p)]
+        self._layout, self._batch_invariant = fragments.layout_of(p.up), batch_invariant
+        self._matmuls = [Matmul(sides, p.x, slots, self.rank) for sides in _sides(p)]
         self._shared_a = p.x.new_zeros(1, dtype=torch.bool)  # on the device, so that a captured graph follows it
         self._has_one_a = [True] * slots
 
@@ -128,29 +43,73 @@ class HopperExperts:
             self._has_one_a[slots] = [has_one_a] * len(self._has_one_a[slots])
             self._shared_a.fill_(all(self._has_one_a))
 
-    def __call__(self, p: Problem, shape: Shape | None = None) -> tuple[Tensor, Tensor]:
-        if not has_activation(p.activation):
-            raise Unsupported(f"the CUDA experts need {_ACTIVATIONS}. Prepare another layer for {p.activation}")
-        P, adapted = p.topk_ids.numel(), bool(p.slots and self.rank)
-        shape = shape or choose_shape(P / p.experts)
-        variant = Variant(
-            p.x.dtype == torch.float16, self._layout, p.activation.gated, p.activation.curve, p.weight_on_input
-        )
-        kernel = experts_kernel(p.x.device, variant, shape)
-        x = p.x.clone() if p.x.data_ptr() % 16 else p.x
-        input_weights = p.topk_weights.float() if p.weight_on_input else None
-        hidden, down = x.new_empty(P, p.intermediate), x.new_empty(P, p.hidden)
-        shrunk = [x.new_empty(P, matmul.ranks) if adapted else None for matmul in self._matmuls]
-        planned, _memory = plan(p, shape, adapted)
-        first, second = self._matmuls
-        arguments = _Arguments(
-            (first.arguments(x, shrunk[0], hidden, p.top_k), second.arguments(hidden, shrunk[1], down, 1)),
-            *(planned, address(input_weights), address(self._shared_a) if adapted else None),
-            *(p.local_experts, self.rank // RANK_GROUP, p.activation.alpha, p.activation.limit),
-        )
-        blocks = shape.blocks_per_sm * _processors(x.device)
-        kernel.launch(blocks, shape.threads, shape.ring(self._layout)[1], [arguments], early=True)
+    def __call__(self, p: Problem, shape: Shape | SmallBatch | None = None) -> tuple[Tensor, Tensor]:
+        f, P, adapted = p.activation, p.topk_ids.numel(), bool(self.rank and p.slots)
+        if not has_activation(f):
+            raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
+        variant = Variant(p.x.dtype == torch.float16, self._layout, f.gated, f.curve, p.weight_on_input)
+        if shape is None and not self._batch_invariant:
+            shape = small_batch.choose(P, p.experts, self._layout)
+        shape = shape or choose_shape(P / p.experts, self._layout)
+
+        layer, hidden, down, _held = self._arguments(p, adapted)
+        token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
+        pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, p.experts)
+        if isinstance(shape, SmallBatch):
+            small_batch.launch(p.x.device, variant, shape, layer, pairs, types)
+        else:
+            _launch(p.x, variant, shape, layer, pairs, types)
         return hidden, down
+
+    def _arguments(self, p: Problem, adapted: bool) -> tuple[LayerArguments, Tensor, Tensor, list[Tensor]]:
+        """With the hidden values, down's results, and the other tensors that they point to."""
+        x, P = p.x.clone() if p.x.data_ptr() % 16 else p.x, p.topk_ids.numel()
+        layer = LayerArguments(self._matmuls[0].arguments, self._matmuls[1].arguments)
+        first, second = layer.first, layer.second
+        hidden, down, held = x.new_empty(P, first.outputs), x.new_empty(P, second.outputs), [x]
+        first.source, first.pairs_per_row = x.data_ptr(), p.top_k
+        first.out = second.source = hidden.data_ptr()
+        second.out = down.data_ptr()
+        layer.experts, layer.rank_groups = p.local_experts, self.rank // RANK_GROUP
+        layer.alpha, layer.limit = p.activation.alpha, p.activation.limit
+        if p.weight_on_input:
+            held.append(p.topk_weights.float())
+            layer.input_weights = held[-1].data_ptr()
+        if adapted:
+            held.append(x.new_empty(P * RANK_GROUP * (first.a_groups + second.a_groups)))
+            first.shrunk = held[-1].data_ptr()
+            second.shrunk = first.shrunk + 2 * P * RANK_GROUP * first.a_groups
+            layer.shared_a = self._shared_a.data_ptr()
+        for matmul, q in ((first, p.up), (second, p.down)):
+            if rule := q.input_quantization:
+                if rule.scaling not in SCALINGS:
+                    raise Unsupported(f"the CUDA experts have no {rule.scaling} scaling. Prepare another layer for it")
+                matmul.rounds_scales_up = rule.scaling == "ceil"
+        return layer, hidden, down, held
+
+
+def _launch(
+    x: Tensor,
+    variant: Variant,
+    shape: Shape,
+    layer: LayerArguments,
+    pairs: pairs_cuda.Pairs,
+    types: pairs_cuda.IndexTypes,
+) -> None:
+    device, T = x.device, x.shape[0]
+    kernel = experts_kernel(device, variant, shape)
+    planned, _plan_memory = plan(device, pairs, types, layer.experts, shape)
+    if variant.weights == "fp8":
+        held = []
+        for matmul, rows in ((layer.first, T), (layer.second, pairs.count)):
+            held.append(x.new_empty(rows * (matmul.inputs + 4 * matmul.steps), dtype=torch.uint8))
+            matmul.codes = held[-1].data_ptr()
+            matmul.scales = matmul.codes + rows * matmul.inputs
+        a_block = max(1, _QUANTIZED_STEPS // layer.first.steps)
+        arguments = (layer.first, ctypes.c_int(T), ctypes.c_int(a_block))
+        quantizing_kernel(device, variant, shape).launch(cdiv(T, a_block), 128, 0, arguments, early=True)
+    blocks = shape.blocks_per_sm * _processors(device)
+    kernel.launch(blocks, shape.threads, kernel.max_shared_bytes, [_Arguments(layer, planned)], early=True)
 
 
 @functools.cache

@@ -11,16 +11,24 @@ import torch
 from torch import Tensor
 
 from moecheck.core.formats.base import nibbles
+from moecheck.core.formats.fp8 import FP8_BLOCK
 from moecheck.core.formats.mxfp4 import MXFP4_BLOCK
 from moecheck.core.formats.nvfp4 import NVFP4_BLOCK
 from moecheck.core.problem import Projection
 from moecheck.optimized.packing import expert_chunks, interleave, relative_scales
 
-DEPTH = 64  # inputs a step
+DEPTH = 64  # inputs a step. FP8 weights have a block of scales, which is twice as many
 RANK_GROUP = 16
 HALF = DEPTH // 2  # inputs that a thread decodes at once. INT4 has one scale for each, whatever its groups
 # Of a strip's step, by the layout: the codes, and behind them scales and zero points.
-STRIP_BYTES = {"plain": 16384, "mxfp4": 4096 + 256, "nvfp4": 4096 + 512, "int4": 4096 + 512, "int4_zeros": 4096 + 768}
+STRIP_BYTES = {
+    "plain": 16384,
+    "fp8": 16384 + 128,  # two scales, and padding to a whole cache line
+    "mxfp4": 4096 + 256,
+    "nvfp4": 4096 + 512,
+    "int4": 4096 + 512,
+    "int4_zeros": 4096 + 768,
+}
 
 
 def layout_of(q: Projection) -> str:
@@ -32,26 +40,31 @@ def strip_count(outputs: int, sides: int) -> int:
     return -(-outputs * sides // 128)
 
 
+def step_count(inputs: int, layout: str = "plain") -> int:
+    return -(-inputs // (FP8_BLOCK if layout == "fp8" else DEPTH))
+
+
 def packed_bytes(E: int, H: int, I: int, gated: bool, layout: str, slots: int, rank: int) -> int:
     total = 0
     for outputs, inputs, sides in ((I, H, 1 + gated), (H, I, 1)):
-        strips, steps = strip_count(outputs, sides), -(-inputs // DEPTH)
-        total += strips * (steps * STRIP_BYTES[layout] + 1024) + 2 * slots * rank * (
-            128 * strips + sides * steps * DEPTH
-        )
+        strips = strip_count(outputs, sides)
+        total += strips * (step_count(inputs, layout) * STRIP_BYTES[layout] + 1024)
+        total += 2 * slots * rank * (128 * strips + sides * step_count(inputs) * DEPTH)
     return E * total
 
 
 def pack_weights(sides: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The weights as bytes, [E, strips, steps, bytes], and each row's scale and bias if any has one."""
     (E, N, K), layout = sides[0].shape, layout_of(sides[0])
-    shape = (E, strip_count(N, len(sides)), -(-K // DEPTH), STRIP_BYTES[layout])
+    shape = (E, strip_count(N, len(sides)), step_count(K, layout), STRIP_BYTES[layout])
     packed = sides[0].weight.new_empty(shape, dtype=torch.uint8)
     affines = packed.new_zeros(len(sides), E, N, 2, dtype=torch.float32)
     affines[..., 0] = 1
     for chunk in expert_chunks(E, packed[:1].nbytes):
         if layout in ("mxfp4", "nvfp4"):
             packed[chunk], affines[:, chunk, :, 0] = (_mxfp4 if layout == "mxfp4" else _nvfp4)(sides, chunk, dtype)
+        elif layout == "fp8":
+            packed[chunk] = _fp8(sides, chunk)
         elif layout != "plain":
             packed[chunk] = _int4(sides, chunk)
         else:
@@ -83,6 +96,20 @@ def _strips(sides: Sequence[Tensor]) -> Tensor:
     if len(sides) == 1:
         return _grown(sides[0], 1, 128).unflatten(1, (-1, 32, 2, 2))
     return torch.stack([_grown(side, 1, 64).unflatten(1, (-1, 32, 2)) for side in sides], 3)
+
+
+def _fp8(sides: Sequence[Projection], chunk: slice) -> Tensor:
+    """Two codes lie where one 16-bit weight would. A side's 64 rows are all in one block of scales."""
+    codes = as_units(
+        [_grown(q.weight[chunk].view(torch.uint8), -1, FP8_BLOCK).contiguous().view(torch.int16) for q in sides]
+    )
+    n, strips, steps = len(codes), codes.shape[1], step_count(sides[0].shape[2], "fp8")
+    scales = codes.new_zeros(n, strips, steps, 32, dtype=torch.float32)
+    blocks = torch.arange(strips) // len(sides)
+    for side, q in enumerate((sides[0], sides[-1])):
+        assert q.scales is not None
+        scales[..., side] = q.scales[chunk][:, blocks.clamp(max=q.scales.shape[1] - 1)]
+    return _steps(codes.view(n, strips, steps, -1), scales)
 
 
 def _mxfp4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from moecheck.core.errors import Unsupported
-from moecheck.core.problem import Problem
 from moecheck.optimized import nvrtc, pairs_cuda
 from moecheck.optimized.hopper.compiling import Shape
 
@@ -26,20 +25,20 @@ def compile_plan(types: pairs_cuda.IndexTypes) -> bytes:
     return nvrtc.compile_file("plan.cu", "sm_90", types.defines())
 
 
-def plan(p: Problem, shape: Shape, adapted: bool) -> tuple[Plan, Tensor]:
-    """Launch the sort. The tensor holds what the plan points to."""
-    P, E, L = p.topk_ids.numel(), p.local_experts, p.slots * adapted
+def plan(
+    device: torch.device, pairs: pairs_cuda.Pairs, types: pairs_cuda.IndexTypes, experts: int, shape: Shape
+) -> tuple[Plan, Tensor]:
+    """Launch the sort among that many local experts. The tensor holds what the plan points to."""
+    P, E, L = pairs.count, experts, pairs.slots
     if P > _MAX_PAIRS:
         raise Unsupported(f"{P} pairs do not fit int32 positions")
     blocks = min(E, P) + P // shape.widest
-    words = (4, _RUN_WORDS * blocks, _RUN_WORDS * min(P, blocks + E * L) * adapted, 2 * P, blocks)
-    memory = p.topk_ids.new_empty(sum(words), dtype=torch.int32)
+    words = (4, _RUN_WORDS * blocks, _RUN_WORDS * min(P, blocks + E * L) * bool(L), 2 * P, blocks)
+    memory = torch.empty(sum(words), dtype=torch.int32, device=device)
     out = Plan(*itertools.accumulate([4 * count for count in words[:-1]], initial=memory.data_ptr()))
-    token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
-    pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, p.experts)
     arguments = (pairs, out, *map(ctypes.c_int, (E, shape.widest, shape.width_step)))
     parts = 8 if P > CLUSTER_PAIRS else 1
-    _kernel(p.x.device, types).launch(parts, pairs_cuda.THREADS, 12 * E * (L + 1), arguments, cluster=parts)
+    _kernel(device, types).launch(parts, pairs_cuda.THREADS, 12 * E * (L + 1), arguments, cluster=parts)
     return out, memory
 
 

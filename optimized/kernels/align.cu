@@ -4,7 +4,7 @@
 // When there are adapters the base list orders each expert's pairs by slot, so that a block of the matmul
 // meets few adapters. Compiled by NVRTC with BINS_IN_SHARED defined.
 
-#include "pairs.cuh"
+#include "sorting.cuh"
 
 struct Lists {
   int* sorted_ids;     // [lists, blocks * block_size]

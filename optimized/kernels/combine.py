@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from moecheck.optimized.kernels.align import local_experts
 
@@ -21,15 +20,12 @@ def combine_kernel(
     k: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,  # whether it was launched beside the kernel that writes `outputs`
 ) -> None:
     tiles = tl.cdiv(H, COLUMNS)
     tokens = (tl.program_id(0) // tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     columns = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
     inside = (columns < H)[None, :]
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    if EARLY:
-        gdc_wait()
     for choice in tl.static_range(k):
         pairs = tokens * k + choice
         local = local_experts(topk_ids, expert_map, pairs, tokens < T, E) >= 0

@@ -8,8 +8,9 @@
 #define NVFP4 2
 #define INT4 3
 #define INT4_ZEROS 4
+#define FP8 5  // goes to the tensor cores as it is. Behind a step's codes is a float32 scale for each side
 
-constexpr int CODE_BYTES = 4096;
+constexpr int CODE_BYTES = WEIGHTS == FP8 ? 16384 : 4096;
 constexpr u32 BOTH = 0x00010001;  // times a 16-bit pattern, gives a pair of it
 
 template <class T>
@@ -45,7 +46,7 @@ __device__ uint4 decode_integers(u32 word, const u32* zeros, const u32* scales) 
 
 // Half a step, which is two units of two sides, for one of a team's 128 threads. Its quad shares four rows' scales.
 __device__ __forceinline__ void decode_half(uint4 (&a)[4], const char* strip, int half, int thread) {
-#if WEIGHTS == PLAIN
+#if WEIGHTS == PLAIN || WEIGHTS == FP8
 #pragma unroll
   for (int i = 0; i < 4; ++i) a[i] = read<uint4>(strip, 0, (4 * half + i) * 128 + thread);
 #else

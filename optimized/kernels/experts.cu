@@ -25,14 +25,14 @@ extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
   }
   fence_for_async_reads();
   __syncthreads();
-  asm volatile("griddepcontrol.wait;" ::: "memory");  // all above ran beside the plan
+  await_previous_kernel();  // all above ran beside the plan
 
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS * (TEAMS + 1) - TEAM_REGISTERS * TEAMS));
     if (warp == 0) {
       stream_weights(args, shared);
-      asm volatile("griddepcontrol.launch_dependents;");
+      allow_next_kernel();
     } else if (warp == 1) {
       announce_progress(args, shared);
     } else {
@@ -43,3 +43,15 @@ extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
     multiply(args, shared, warp / 4 - 1);
   }
 }
+
+#if WEIGHTS == FP8
+// Quantizes x, beside the plan. The experts wait for this kernel alone, so it does not end before the plan has.
+extern "C" __global__ void __launch_bounds__(TEAM) quantize_tokens(const __grid_constant__ Matmul m, int tokens, int a_block) {
+  allow_next_kernel();
+  const u32 first = blockIdx.x * a_block;
+  quantize_steps<TEAM>(m, min(a_block, tokens - first) * m.steps, threadIdx.x, [&](u32 i) {
+    return uint2{first + i / m.steps, i % m.steps};
+  });
+  if (blockIdx.x == 0) await_previous_kernel();
+}
+#endif

@@ -3,44 +3,58 @@
 #pragma once
 #include "pipeline.cuh"
 
-// Takes the next tile and writes it to `posting`. Tickets go to shrinks for gate and up, gate and up, shrinks for
-// down, and down, in that order. A tile waits only for lower tickets, whose holders are running: no deadlock.
+// Which of `runs` a ticket is for, and which of its `tiles`. A band of BAND runs takes each tile in turn, so that
+// blocks of one expert read the same weights at the same time, and all but one find them in L2.
+__device__ int2 place_of(u32 ticket, u32 runs, u32 tiles) {
+  const u32 first = ticket / (BAND * tiles) * BAND, inside = ticket - first * tiles;
+  const u32 height = BAND == 1 ? 1 : min(BAND, runs - first);
+  return {int(first + inside % height), int(inside / height)};
+}
+
+// Takes the next tile and writes it to `posting`. Tickets go to the phases below in their order. A tile waits only for
+// lower tickets, whose holders are running: no deadlock.
 __device__ Tile take_tile(const Arguments& args, Posting& posting) {
   const int lane = threadIdx.x % WARP;
   u32 ticket = lane == 0 ? atomicAdd(&args.plan.totals->tickets, 1) : 0;
   const int blocks = args.plan.totals->blocks, segments = args.plan.totals->segments;
-  const bool one_a = !GATED || (args.shared_a && *args.shared_a);
+  const bool one_a = args.has_one_a();
   ticket = __shfl_sync(~0u, ticket, 0);
 
-  const int parts[4] = {args.rank_groups * (one_a ? 1 : 2), args.matmuls[0].strips, args.rank_groups,
-                        args.matmuls[1].strips};
+  const struct {
+    Job job;
+    int matmul, parts, a_tile;
+  } phases[] = {{SHRINK, 0, args.rank_groups * (one_a ? 1 : 2), GROUPS_A_TILE},
+                {PROJECT, 0, args.matmuls[0].strips, TEAMS},
+                {QUANTIZE, 1, WEIGHTS == FP8 ? args.matmuls[1].steps : 0, STEPS_A_TILE},
+                {SHRINK, 1, args.rank_groups, GROUPS_A_TILE},
+                {PROJECT, 1, args.matmuls[1].strips, TEAMS}};
   Tile tile = {};
   const Run* found = nullptr;
-  int shrinks_before = 0, others_before = 0;  // for each segment of the block, and for the block
+  int before[3] = {};  // tiles of each job in earlier phases: for each segment of the block, or for the block
 #pragma unroll
-  for (int phase = 0; phase < 4; ++phase) {
-    const bool is_shrink = phase % 2 == 0;
-    const int a_tile = is_shrink ? GROUPS_A_TILE : TEAMS, tiles = tiles_for(parts[phase], a_tile);
-    const u32 all = tiles * (is_shrink ? segments : blocks);
+  for (const auto& phase : phases) {
+    const int runs = phase.job == SHRINK ? segments : blocks, tiles = tiles_for(phase.parts, phase.a_tile);
     if (found) continue;
-    if (ticket < all) {
-      found = (is_shrink ? args.plan.segments : args.plan.blocks) + ticket / tiles;
-      tile.matmul = phase / 2, tile.is_shrink = is_shrink, tile.first = ticket % tiles * a_tile;
-      tile.parts = min(a_tile, parts[phase] - tile.first);
+    if (ticket < u32(runs) * tiles) {
+      const int2 place = place_of(ticket, runs, tiles);
+      found = (phase.job == SHRINK ? args.plan.segments : args.plan.blocks) + place.x;
+      tile.job = phase.job, tile.matmul = phase.matmul, tile.first = place.y * phase.a_tile;
+      tile.parts = min(phase.a_tile, phase.parts - tile.first);
     } else {
-      ticket -= all;
-      (is_shrink ? shrinks_before : others_before) += tiles;
+      ticket -= u32(runs) * tiles;
+      before[phase.job] += tiles;
     }
   }
   if (found) {
     const Run run = *found;
     const int present = __popc(run.slots);
     tile.count = run.count, tile.expert = run.expert, tile.block = run.block;
-    tile.units = tile.is_shrink ? 0 : present * args.rank_groups;
-    tile.input_needs = tile.matmul * (present * tiles_for(parts[0], GROUPS_A_TILE) + others_before);
-    tile.expand_needs = present * shrinks_before + others_before;
+    tile.units = tile.job == PROJECT ? present * args.rank_groups : 0;
+    tile.input_needs = tile.matmul * (present * tiles_for(phases[0].parts, GROUPS_A_TILE) + before[PROJECT]);
+    if (tile.reads_codes()) tile.input_needs = before[QUANTIZE] * QUANTIZED;
+    tile.expand_needs = present * before[SHRINK] + before[PROJECT] + before[QUANTIZE] * QUANTIZED;
     tile.up_offset = one_a ? 0 : 16 * args.rank_groups;
-    const u32 slots = tile.is_shrink ? 1u << run.slot : run.slots;
+    const u32 slots = tile.job == SHRINK ? 1u << run.slot : run.slots;
     if (slots >> lane & 1) posting.slots[__popc(slots & ((1u << lane) - 1))] = lane;
 #pragma unroll
     for (int i = lane; i < tiles_for(WIDEST, WARP) * WARP; i += WARP)
@@ -89,16 +103,17 @@ __device__ void stream_weights(const Arguments& args, Shared& shared) {
     posting.released.wait(turn.lap ^ 1);
     const Tile tile = take_tile(args, posting);
     if (tile.count == 0) return;
+    if (tile.quantizes()) continue;
     const Matmul& m = args.matmuls[tile.matmul];
     auto adapter = [&](int nth) { return u64(posting.slots[nth]) * args.experts + tile.expert; };
 
-    if (tile.is_shrink) {
-      const char* from = m.lora_a + (adapter(0) * m.steps * m.a_groups + tile.first) * GROUP_BYTES;
-      for (int i = 0; i < m.steps; ++i, from += m.a_groups * GROUP_BYTES)
+    if (tile.job == SHRINK) {
+      const char* from = m.lora_a + (adapter(0) * m.a_steps * m.a_groups + tile.first) * GROUP_BYTES;
+      for (int i = 0; i < m.a_steps; ++i, from += m.a_groups * GROUP_BYTES)
         step(lane == 0, 1, 0, from, tile.parts * GROUP_BYTES);
       continue;
     }
-    const char* from = m.weights + (u64(tile.expert) * m.strips + tile.first + lane) * m.steps * STRIP_BYTES;
+    const char* from = m.strip(tile.expert, tile.first + lane);
     for (int i = 0; i < m.steps; ++i, from += STRIP_BYTES)
       step(lane < tile.parts, tile.parts, lane * ROOM, from, STRIP_BYTES);
     const int part = lane / 4;
@@ -113,7 +128,7 @@ __device__ void stream_weights(const Arguments& args, Shared& shared) {
 
 // Eight threads copy a token's 128 bytes. Rows past the tile's count keep what they held: their sums are not stored.
 __device__ void gather_tokens(const Arguments& args, Shared& shared, int thread) {
-  constexpr int ROWS = WIDEST / 8;
+  constexpr int ROWS = WIDEST / 8, SCALES = (WIDEST + GATHERERS - 1) / GATHERERS;
   const int chunk = thread % 8, first_row = thread / 8;
   Stage stage;
   auto step = [&](auto copy) {
@@ -124,19 +139,28 @@ __device__ void gather_tokens(const Arguments& args, Shared& shared, int thread)
   };
 
   for_each_tile(shared, &Posting::released, [&](const Tile& tile, Posting& posting, int) {
+    if (tile.quantizes()) return;
     const Matmul& m = args.matmuls[tile.matmul];
     const int own_rows = (tile.count - first_row + 7) / 8;
     u32 rows[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) rows[i] = u32(posting.pairs[first_row + 8 * i].x) / m.pairs_per_row;
+    u32 scaled_rows[SCALES];
+#pragma unroll
+    for (int i = 0; i < SCALES; ++i)
+      scaled_rows[i] = u32(posting.pairs[min(thread + GATHERERS * i, WIDEST - 1)].x) / m.pairs_per_row;
     await_count(args.plan.progress + tile.block, tile.input_needs);
-    const u32 row_bytes = 2 * m.inputs;
-    for (int column = 8 * chunk; column < m.steps * DEPTH; column += DEPTH)
+    const char* in = tile.reads_codes() ? m.codes : reinterpret_cast<const char*>(m.in);
+    const u32 row_bytes = (tile.reads_codes() ? 1 : 2) * m.inputs;
+    for (u32 offset = 16 * chunk, end = 128 * tile.steps(m); offset < end; offset += 128)
       step([&](u32 to) {
-        const char* from = reinterpret_cast<const char*>(m.in + column);
 #pragma unroll
         for (int i = 0; i < ROWS; ++i)
-          if (i < own_rows) copy_16(to + 1024 * i, from + u64(rows[i]) * row_bytes, column < m.inputs);
+          if (i < own_rows) copy_16(to + 1024 * i, in + offset + u64(rows[i]) * row_bytes, offset < row_bytes);
+#pragma unroll
+        for (int i = 0; i < SCALES; ++i)
+          if (const int row = thread + GATHERERS * i; tile.reads_codes() && row < tile.count)
+            copy_4(shared_address(&shared.scales[stage.at][row]), m.scales + u64(scaled_rows[i]) * m.steps + offset / 128);
       });
 
     // The expand is a few more steps of the same sum. In a slot's steps, the other slots' tokens are zeros.
@@ -170,6 +194,7 @@ __device__ void gather_tokens(const Arguments& args, Shared& shared, int thread)
 __device__ void announce_progress(const Arguments& args, Shared& shared) {
   for_each_tile(shared, &Posting::released, [&](const Tile& tile, Posting& posting, int lap) {
     posting.computed.wait(lap);
-    if (threadIdx.x % WARP == 0 && (tile.is_shrink || tile.matmul == 0)) count_up(args.plan.progress + tile.block);
+    const bool is_awaited = tile.job != PROJECT || tile.matmul == 0;
+    if (threadIdx.x % WARP == 0 && is_awaited) count_up(args.plan.progress + tile.block, tile.quantizes() ? QUANTIZED : 1);
   });
 }

@@ -1,9 +1,9 @@
 // The warps that multiply. They compute W·vᵀ: weights are the left operand, which comes from registers, and tokens
 // the right one, whose width is any multiple of 8. So a block costs what its pairs cost, and not what padding would.
 #pragma once
-#include "decoding.cuh"
-#include "numbers.cuh"
 #include "pipeline.cuh"
+#include "quantizing.cuh"
+#include "results.cuh"
 #include "tensor_cores.cuh"
 
 // One team's part of a tile of up to N pairs. A strip has two sides of 64 rows. A thread holds two rows of each,
@@ -24,21 +24,20 @@ class Product {
   __device__ __forceinline__ void compute(const Tile& tile, const Posting& posting) {
     const Matmul& m = args.matmuls[tile.matmul];
     const float* input_weights = WEIGHT_ON_INPUT && tile.matmul == 0 ? args.input_weights : nullptr;
-    if (tile.is_shrink) {
+    auto pairs = [&](auto visit) { for_each_pair(tile, posting, visit); };
+    if (tile.job == SHRINK) {
       shrink(tile, m);
-      if (input_weights) weigh(tile, posting, input_weights);
+      if (input_weights) weigh(sums, input_weights, pairs);
       return store_shrunk(tile, posting, m);
     }
-    float4 affine[2];  // loaded now, to have landed by the end of the sum
-    if (m.affine) {
-      const float4* own = m.affine + ((u64(tile.expert) * m.strips + tile.first + team) * WARP + thread / 4) * 2;
-      affine[0] = __ldg(own), affine[1] = __ldg(own + 1);
-    }
-    project(m);
-    if (input_weights) weigh(tile, posting, input_weights);
-    if (m.affine) scale_and_bias(affine);
+    float4 affine[2];
+    if constexpr (WEIGHTS == FP8) project_codes(m);  // it needs the registers, and seldom has a bias
+    if (m.affine) m.load_affine(affine, tile.expert, tile.first + team, thread);  // lands by the end of the sum
+    if constexpr (WEIGHTS != FP8) project(m);
+    if (input_weights) weigh(sums, input_weights, pairs);
+    if (m.affine) scale_and_bias(sums, affine);
     expand(tile);
-    store(tile, posting, m);
+    store(sums, args, tile.matmul, tile.first + team, thread, pairs);
   }
 
  private:
@@ -61,7 +60,6 @@ class Product {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(sums[0][i]), "+f"(sums[1][i])::"memory");
   }
-  // Calls `visit(whether there is one, pair, place of its upper row's sum)`. The lower row's is two further.
   template <class Visit>
   __device__ __forceinline__ void for_each_pair(const Tile& tile, const Posting& posting, Visit visit) {
 #pragma unroll
@@ -107,6 +105,35 @@ class Product {
     settle();
   }
 
+  // A step of FP8 is summed by itself and then added, since it has its own scales and its sum keeps only 13 bits.
+  // Wide tiles have registers for one side's step at a time, and the other team multiplies while this one adds.
+  __device__ __forceinline__ void project_codes(const Matmul& m) {
+    constexpr int SIDES = N <= 32 ? 2 : 1;
+#pragma unroll 1
+    for (int left = m.steps; left > 0; --left) {
+      const u32 tokens = acquire();
+      if (N <= 16) fence_for_async_reads();
+#pragma unroll
+      for (int first = 0; first < 2; first += SIDES) {
+        uint4 a[SIDES][4];
+        float part[SIDES][N / 2];
+#pragma unroll
+        for (int i = 0; i < 4 * SIDES; ++i)
+          a[i / 4][i % 4] = weights<uint4>(stage.at, team * ROOM, (i % 4 * 2 + first + i / 4) * TEAM + thread);
+        multiply_codes<N>(part, a, tokens);
+#pragma unroll
+        for (int i = 0; i < SIDES * N / 2; ++i) {
+          const int side = i % SIDES, at = i / SIDES;
+          const float2 of_pairs = reinterpret_cast<const float2*>(shared.scales[stage.at])[at / 4 * 4 + thread % 4];
+          const float of_weights = weights<float>(stage.at, team * ROOM + CODE_BYTES, first + side);
+          sums[first + side][at] += part[side][at] * (of_weights * (at % 2 ? of_pairs.y : of_pairs.x));
+        }
+      }
+      release(stage.at);
+      stage.advance();
+    }
+  }
+
   __device__ __forceinline__ void expand(const Tile& tile) {
     settle();
 #pragma unroll 1
@@ -134,7 +161,7 @@ class Product {
     const int warp = 4 * team + thread / WARP, group = warp < tile.parts ? warp * GROUP_BYTES : 0;
     settle();
 #pragma unroll 1
-    for (int left = m.steps; left > 0; --left) {
+    for (int left = m.a_steps; left > 0; --left) {
       const u32 tokens = acquire();
       uint4 a[4];
 #pragma unroll
@@ -150,23 +177,6 @@ class Product {
     settle();
   }
 
-  __device__ __forceinline__ void weigh(const Tile& tile, const Posting& posting, const float* input_weights) {
-    for_each_pair(tile, posting, [&](bool is_real, u32 pair, int at) {
-      const float weight = is_real ? input_weights[pair] : 0;
-      sums[0][at] *= weight, sums[0][at + 2] *= weight, sums[1][at] *= weight, sums[1][at + 2] *= weight;
-    });
-  }
-
-  __device__ __forceinline__ void scale_and_bias(const float4 (&affine)[2]) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float4& of = affine[i % 2];
-      float& sum = sums[i % 2][i / 2];
-      sum = i / 2 & 2 ? sum * of.z + of.w : sum * of.x + of.y;
-    }
-  }
-
-  // Rows were ordered at packing so that a thread's lie side by side in the output, and a warp's fill whole sectors.
   __device__ __forceinline__ void store_shrunk(const Tile& tile, const Posting& posting, const Matmul& m) {
     if (4 * team + thread / WARP >= tile.parts) return;
     Element* out = m.shrunk + 16 * (tile.first + 4 * team) + thread / 4 * 2;
@@ -174,27 +184,6 @@ class Product {
       u32* to = reinterpret_cast<u32*>(out + u64(pair) * u32(16 * m.a_groups));
       if (is_real) *to = round_pair(sums[0][at], sums[0][at + 2]);
     });
-  }
-
-  __device__ __forceinline__ void store(const Tile& tile, const Posting& posting, const Matmul& m) {
-    const int output = ((tile.first + team) * WARP + thread / 4) * (tile.paired() ? 2 : 4);
-    if (output >= m.outputs) return;
-    Element* out = m.out + output;
-    const u32 outputs = m.outputs;
-    auto each = [&](auto values) {
-      for_each_pair(tile, posting, [&](bool is_real, u32 pair, int at) {
-        const auto rounded = values(at);
-        auto* to = reinterpret_cast<decltype(values(0))*>(out + u64(pair) * outputs);
-        if (is_real) *to = rounded;
-      });
-    };
-    auto activate = [&](float gate, float up) { return ACTIVATION(gate, up, args.alpha, args.limit); };
-    auto four = [&](int at, auto f) {
-      return uint2{round_pair(f(sums[0][at]), f(sums[0][at + 2])), round_pair(f(sums[1][at]), f(sums[1][at + 2]))};
-    };
-    if (tile.matmul == 1) each([&](int at) { return four(at, [](float sum) { return sum; }); });
-    else if (!GATED) each([&](int at) { return four(at, [&](float sum) { return activate(sum, 1); }); });
-    else each([&](int at) { return round_pair(activate(sums[0][at], sums[1][at]), activate(sums[0][at + 2], sums[1][at + 2])); });
   }
 };
 
@@ -209,9 +198,15 @@ __device__ __forceinline__ void multiply_at_width(const Arguments& args, Shared&
 __device__ __forceinline__ void multiply(const Arguments& args, Shared& shared, int team) {
   Stage stage;
   for_each_tile(shared, &Posting::computed, [&](const Tile& tile, Posting& posting, int) __attribute__((always_inline)) {
-    if ((tile.is_shrink ? 4 * team : team) < tile.parts) return multiply_at_width(args, shared, stage, team, tile, posting);
+    if (tile.quantizes()) {
+      await_count(args.plan.progress + tile.block, tile.input_needs);
+      return quantize_steps<TEAMS * TEAM>(args.matmuls[1], tile.count * tile.parts, threadIdx.x - TEAM, [&](u32 i) {
+        return uint2{u32(posting.pairs[i / tile.parts].x), tile.first + i % tile.parts};
+      });
+    }
+    if ((tile.job == SHRINK ? 4 * team : team) < tile.parts) return multiply_at_width(args, shared, stage, team, tile, posting);
     // The tile has nothing for this team, which only passes its steps on.
-    for (int left = args.matmuls[tile.matmul].steps + tiles_for(tile.units, tile.units_a_step()); left > 0; --left) {
+    for (int left = tile.steps(args.matmuls[tile.matmul]) + tiles_for(tile.units, tile.units_a_step()); left > 0; --left) {
       shared.full[stage.at].wait(stage.lap);
       __syncwarp();
       if (threadIdx.x % WARP == 0) shared.empty[stage.at].arrive();

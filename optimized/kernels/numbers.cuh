@@ -1,4 +1,4 @@
-// Rounding results, and the activations.
+// Rounding and widening, and the activations.
 #pragma once
 #include "ptx.cuh"
 
@@ -10,6 +10,18 @@ __device__ u32 round_pair(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #endif
   return pair;
+}
+
+__device__ float2 widen_pair(u32 pair) {
+#if FLOAT16
+  float2 wide;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(pair));
+  return wide;
+#else
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+#endif
 }
 
 __device__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }

@@ -1,77 +1,23 @@
-// What both sorts of (token, choice) pairs need. ID, SLOT and MAP are the index types.
+// The routing of a batch, by (token, choice) pairs. ID, SLOT and MAP are the index types.
 #pragma once
 
-constexpr int THREADS = 1024;
 constexpr int WARP = 32;
 
+// An index outside its table means "none", which these functions give as -1.
 struct Pairs {
   const ID* topk_ids;        // [T, k]
   const SLOT* token_slot;    // [T], or null
   const bool* slot_enabled;  // [L]
   const MAP* expert_map;     // [E], or null
   int count, top_k, experts, slots;
+
+  __device__ int to_local(long long expert) const {
+    if (expert_map && expert >= 0 && expert < experts) expert = __ldg(expert_map + expert);
+    return expert >= 0 && expert < experts ? expert : -1;
+  }
+  __device__ int if_enabled(long long slot) const {
+    return slot >= 0 && slot < slots && __ldg((const char*)slot_enabled + slot) ? slot : -1;
+  }
+  __device__ int expert_of(int pair) const { return to_local(__ldg(topk_ids + pair)); }
+  __device__ int slot_of(int pair) const { return slots > 0 ? if_enabled(__ldg(token_slot + pair / top_k)) : -1; }
 };
-
-// Calls `visit(pair, local expert, slot or -1)` for this thread's share of the pairs that have an expert here.
-// An index outside its table means "none". Four pairs go together, so that their chains of loads overlap.
-template <class Visit>
-__device__ void for_each_pair(const Pairs& p, int part, int parts, Visit visit) {
-  constexpr int BATCH = 4;
-  const unsigned stride = parts * THREADS;
-  for (unsigned first = part * THREADS + threadIdx.x; first < p.count; first += BATCH * stride) {
-    long long expert[BATCH], slot[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      const unsigned pair = first + i * stride;
-      expert[i] = pair < p.count ? __ldg(p.topk_ids + pair) : -1;
-      slot[i] = pair < p.count && p.slots > 0 ? __ldg(p.token_slot + pair / p.top_k) : -1;
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (p.expert_map && expert[i] >= 0 && expert[i] < p.experts) expert[i] = __ldg(p.expert_map + expert[i]);
-      if (slot[i] < 0 || slot[i] >= p.slots || !__ldg((const char*)p.slot_enabled + slot[i])) slot[i] = -1;
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      if (expert[i] >= 0 && expert[i] < p.experts) visit(int(first + i * stride), int(expert[i]), int(slot[i]));
-  }
-}
-
-// Starts the loads that `for_each_pair` would wait for one after another.
-__device__ void prefetch(const Pairs& p) {
-  auto touch = [](const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); };
-  if (threadIdx.x < p.count) touch(p.topk_ids + threadIdx.x);
-  if (threadIdx.x < p.count && p.slots > 0) touch(p.token_slot + threadIdx.x / p.top_k);
-  if (threadIdx.x < p.slots) touch(p.slot_enabled + threadIdx.x);
-  if (threadIdx.x < p.experts && p.expert_map) touch(p.expert_map + threadIdx.x);
-}
-
-__device__ int warp_inclusive_sum(int value) {
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    int below = __shfl_up_sync(~0u, value, distance);
-    if (threadIdx.x % WARP >= distance) value += below;
-  }
-  return value;
-}
-
-// Turns each of a thread's counts into the sum of `totals` and the counts of the threads before it, and adds all
-// the counts to `totals`. Every thread must call.
-template <int N>
-__device__ void running_sums(int (&counts)[N], int (&totals)[N]) {
-  __shared__ int warp_totals[N][WARP];
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const int through_me = warp_inclusive_sum(counts[i]);
-    if (threadIdx.x % WARP == WARP - 1) warp_totals[i][threadIdx.x / WARP] = through_me;
-    counts[i] = totals[i] + through_me - counts[i];
-  }
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const int own_warp = warp_totals[i][threadIdx.x % WARP];
-    const int through_warp = warp_inclusive_sum(own_warp);
-    counts[i] += __shfl_sync(~0u, through_warp - own_warp, threadIdx.x / WARP);
-    totals[i] += __shfl_sync(~0u, through_warp, WARP - 1);
-  }
-  __syncthreads();
-}

@@ -3,8 +3,8 @@
 // A counting sort by one cluster. Each thread block counts its share of the pairs, and reads the others' counts
 // from their shared memory to learn where its own go.
 
-#include "pairs.cuh"
 #include "plan.cuh"
+#include "sorting.cuh"
 
 __device__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -22,6 +22,16 @@ __device__ u32 subtract_pairs(u32 a, u32 b) {
   asm("sub.rn." PAIRS " %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
   return difference;
 }
+// The larger magnitude of each two, with either sign. A NaN loses.
+__device__ u32 larger_sizes(u32 a, u32 b) {
+  u32 larger;
+  asm("max.xorsign.abs." PAIRS " %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  return larger;
+}
+
+// A kernel that was launched early runs beside the one before it, once all that one's thread blocks allow it.
+__device__ void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 struct Barrier {
   u64 state;
@@ -36,7 +46,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // Arrives once this thread's `copy_16`s have landed.
+  // Arrives once this thread's `copy_4`s and `copy_16`s have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
@@ -64,6 +74,13 @@ __device__ void copy_bulk(u32 to, const void* from, int bytes, Barrier& landed, 
       : "memory");
 }
 
+__device__ void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+__device__ void copy_4(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
 // Sixteen bytes from `from`, or zeros.
 __device__ void copy_16(u32 to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
@@ -71,8 +88,8 @@ __device__ void copy_16(u32 to, const void* from, bool wanted) {
 __device__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A counter in global memory, by which one thread block tells others that its results can be read.
-__device__ void count_up(int* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+__device__ void count_up(int* counter, int by) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(by) : "memory");
 }
 __device__ void await_count(const int* counter, int wanted) {
   for (int seen = 0; seen < wanted;)

@@ -1,11 +1,13 @@
 // sums[64 × N] += a[64 × 16] · b[N × 16]ᵀ by a team, with `a` in registers and `b` in shared memory.
 // `b` is columns 16·`slice` onwards of rows of 128 bytes, whose 16-byte chunks are swizzled by the row.
 #pragma once
-#include "ptx.cuh"
+#include "mma.cuh"
 
 template <int N>
 __device__ void wgmma(float* sums, const uint4& a, u64 b);
-#include "wgmma.cuh"  // its operand lists, written out by hopper/compiling.py
+template <int N, bool ADDS>
+__device__ void wgmma_fp8(float* sums, const uint4& a, u64 b);  // with 32 inputs in place of 16
+#include "wgmma.cuh"  // their operand lists, written out by hopper/compiling.py
 
 template <int N, bool BY_WARP = (N <= 16)>
 struct TensorCores {
@@ -46,16 +48,8 @@ struct TensorCores<N, true> {
   };
 
   __device__ static void multiply(float* sums, const uint4& a, const Operand& b) {
-#if FLOAT16
-#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-#else
-#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-#endif
 #pragma unroll
-    for (int i = 0; i < N / 8; ++i, sums += 4)
-      asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.values[i][0]), "r"(b.values[i][1]));
+    for (int i = 0; i < N / 8; ++i) mma(sums + 4 * i, a, b.values[i][0], b.values[i][1]);
   }
   __device__ static void see_copies() {}
   __device__ static void begin() {}
@@ -63,3 +57,20 @@ struct TensorCores<N, true> {
   template <int PENDING>
   __device__ static void wait() {}
 };
+
+// A whole step of FP8, from zero. Always by a team, since one warp's instruction for FP8 would give other bits.
+template <int N, int SIDES>
+__device__ __forceinline__ void multiply_codes(float (&sums)[SIDES][N / 2], const uint4 (&a)[SIDES][4], u32 rows) {
+  using Cores = TensorCores<N, false>;
+  Cores::begin();
+#pragma unroll
+  for (int i = 0; i < 4 * SIDES; ++i) {
+    const int side = i % SIDES, slice = i / SIDES;
+    const u64 b = typename Cores::Operand(rows, slice).descriptor;
+    if (slice == 0) wgmma_fp8<N, false>(sums[side], a[side][slice], b);
+    else wgmma_fp8<N, true>(sums[side], a[side][slice], b);
+  }
+  Cores::commit(), Cores::template wait<0>();
+#pragma unroll
+  for (int i = 0; i < SIDES * N / 2; ++i) asm volatile("" : "+f"(sums[i % SIDES][i / SIDES]));  // not read before the wait
+}
