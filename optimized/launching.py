@@ -7,13 +7,15 @@ import torch
 
 from moecheck import interpreter
 
+_NO_CHANGE = contextlib.nullcontext()
+
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Make launches go to `device`: Triton uses the current GPU, and on a CPU the corrected interpreter."""
     if device.type == "cuda":
-        return torch.cuda.device(device)
+        return _NO_CHANGE if device.index == torch.cuda.current_device() else torch.cuda.device(device)
     interpreter.enable()
-    return contextlib.nullcontext()
+    return _NO_CHANGE
 
 
 def cdiv(size: int, tile: int) -> int:

@@ -107,13 +107,15 @@ class Kernel:
         An `early` kernel starts beside the one before it, and waits for that one's results by itself.
         """
         HOOKS.launching(self._name)
-        self._bind_context()
         # `torch.cuda.current_stream` takes longer than the launch.
         config = _config(
             blocks, threads, shared_bytes, cluster, early, torch._C._cuda_getCurrentRawStream(self._device)
         )
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        _checked(self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0))
+        launch = (config, self._function, ctypes.addressof(addresses), 0)
+        if self._driver.cuLaunchKernelEx(*launch)[0]:  # nothing was launched, perhaps for want of a context
+            self._bind_context()
+            _checked(self._driver.cuLaunchKernelEx(*launch))
 
     def _bind_context(self) -> None:
         """A new thread has none until torch first calls the runtime in it, which a cached allocation does not."""

@@ -48,7 +48,7 @@ extern "C" void decode(const char* strip, uint4* out) {
   for (int half = 0; half < 2; ++half)
     for (int thread = 0; thread < 128; ++thread) {
       uint4 a[4];
-      decode_half(a, strip, half, thread);
+      decode_half(a, load_half(strip, half, thread));
       for (int i = 0; i < 4; ++i) out[(4 * half + i) * 128 + thread] = a[i];
     }
 }

@@ -20,9 +20,11 @@ MAX_PAIRS = 32  # that it is chosen for
 @dataclass(frozen=True)
 class SmallBatch:
     blocks_per_sm: int = 4
-    ahead_bytes: int = 48 * 1024  # of its weights, that a thread block asks for as it starts
+    steps_at_once: int = 1  # how many a warp has in flight
+    ahead_bytes: int = 0  # of its weights, that a thread block asks for as it starts
     least_steps: int = 2  # for each warp that shares a row's inputs
     most_split: int = 8
+    touched: int = 6
 
 
 def choose(pairs: int, experts: int, weights: str) -> SmallBatch | None:
@@ -38,7 +40,7 @@ class _Launch(ctypes.Structure):
 
 
 def compile_small_batch(variant: Variant, shape: SmallBatch, types: IndexTypes) -> bytes:
-    sizes = as_defines({"blocks_per_sm": shape.blocks_per_sm})
+    sizes = as_defines({"blocks_per_sm": shape.blocks_per_sm, "steps_at_once": shape.steps_at_once, "touched": shape.touched})
     return nvrtc.compile_file("small_batch.cu", "sm_90", variant.defines() | sizes | types.defines())
 
 
@@ -61,7 +63,7 @@ def launch(
 @functools.cache
 def _launch_of(matmul: int, steps: int, weights: str, shape: SmallBatch) -> _Launch:
     split = next((each for each in (8, 4) if each <= shape.most_split and steps >= each * shape.least_steps), 2)
-    return _Launch(matmul, split, min(steps, split // 2 * shape.ahead_bytes // STRIP_BYTES[weights]))
+    return _Launch(matmul, split, min(steps, shape.steps_at_once * split + split // 2 * shape.ahead_bytes // STRIP_BYTES[weights]))
 
 
 @functools.cache

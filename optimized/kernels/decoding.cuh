@@ -1,4 +1,4 @@
-// A step's weights in shared memory, to the tensor cores' left operands. hopper/fragments.py packs them.
+// A step's weights as they are stored, to the tensor cores' left operands. hopper/fragments.py packs them.
 #pragma once
 #include "ptx.cuh"
 
@@ -45,41 +45,55 @@ __device__ uint4 decode_integers(u32 word, const u32* zeros, const u32* scales) 
 }
 
 // Half a step, which is two units of two sides, for one of a team's 128 threads. Its quad shares four rows' scales.
-__device__ __forceinline__ void decode_half(uint4 (&a)[4], const char* strip, int half, int thread) {
+struct Half {
+  uint4 words[WEIGHTS == PLAIN || WEIGHTS == FP8 ? 4 : 1];
+  uint2 scales;
+  u32 zeros;
+};
+
+__device__ __forceinline__ Half load_half(const char* strip, int half, int thread) {
+  constexpr int WORDS = sizeof(Half::words) / sizeof(uint4);
+  const int quad = half * 32 + thread / 4;
+  Half stored = {};
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) stored.words[i] = read<uint4>(strip, 0, (WORDS * half + i) * 128 + thread);
+  if (WEIGHTS == MXFP4) stored.scales.x = read<u32>(strip, CODE_BYTES, quad);
+  else if (WEIGHTS == FP8) stored.scales.x = read<u32>(strip, CODE_BYTES, half);  // of that side, for both halves
+  else if (WEIGHTS != PLAIN) stored.scales = read<uint2>(strip, CODE_BYTES, quad);
+  stored.zeros = WEIGHTS == INT4_ZEROS ? read<u32>(strip, CODE_BYTES + 512, quad) : 0x08080808;
+  return stored;
+}
+
+__device__ __forceinline__ void decode_half(uint4 (&a)[4], const Half& stored) {
 #if WEIGHTS == PLAIN || WEIGHTS == FP8
 #pragma unroll
-  for (int i = 0; i < 4; ++i) a[i] = read<uint4>(strip, 0, (4 * half + i) * 128 + thread);
+  for (int i = 0; i < 4; ++i) a[i] = stored.words[i];
 #else
-  const uint4 words = read<uint4>(strip, 0, half * 128 + thread);
-  const int quad = half * 32 + thread / 4;
+  const uint4 words = stored.words[0];
   u32 scales[4];
 #endif
 
 #if WEIGHTS == MXFP4
-  const u32 exponents = read<u32>(strip, CODE_BYTES, quad);
 #pragma unroll
-  for (int row = 0; row < 4; ++row) scales[row] = byte_of(exponents, row) * (FLOAT16 ? 0x0400 * BOTH : 0x0080 * BOTH);
+  for (int row = 0; row < 4; ++row) scales[row] = byte_of(stored.scales.x, row) * (FLOAT16 ? 0x0400 * BOTH : 0x0080 * BOTH);
   a[0] = decode_floats(words.x, scales[0], scales[1]), a[1] = decode_floats(words.y, scales[2], scales[3]);
   a[2] = decode_floats(words.z, scales[0], scales[1]), a[3] = decode_floats(words.w, scales[2], scales[3]);
 #elif WEIGHTS == NVFP4
   // A scale's byte is five bits of exponent, from 0 for 2⁻⁹, and three of mantissa. A code times that is exact.
   constexpr u32 PLACE = (FLOAT16 ? 1 << 7 : 1 << 4) * BOTH, LEAST = (FLOAT16 ? 13 << 10 : 236 << 7) * BOTH;
-  const uint2 bytes = read<uint2>(strip, CODE_BYTES, quad);
 #pragma unroll
   for (int unit = 0; unit < 2; ++unit) {
 #pragma unroll
-    for (int row = 0; row < 4; ++row) scales[row] = byte_of(unit ? bytes.y : bytes.x, row) * PLACE + LEAST;
+    for (int row = 0; row < 4; ++row) scales[row] = byte_of(unit ? stored.scales.y : stored.scales.x, row) * PLACE + LEAST;
     a[2 * unit] = decode_floats(unit ? words.z : words.x, scales[0], scales[1]);
     a[2 * unit + 1] = decode_floats(unit ? words.w : words.y, scales[2], scales[3]);
   }
 #elif WEIGHTS == INT4 || WEIGHTS == INT4_ZEROS
-  const uint2 stored = read<uint2>(strip, CODE_BYTES, quad);
-  const u32 points = WEIGHTS == INT4 ? 0x08080808 : read<u32>(strip, CODE_BYTES + 512, quad);
   u32 zeros[4];
 #pragma unroll
   for (int row = 0; row < 4; ++row) {
-    scales[row] = __byte_perm(row < 2 ? stored.x : stored.y, 0, row % 2 ? 0x3232 : 0x1010);
-    zeros[row] = __byte_perm(points, OFFSET, 0x5050 + 0x0101 * row);
+    scales[row] = __byte_perm(row < 2 ? stored.scales.x : stored.scales.y, 0, row % 2 ? 0x3232 : 0x1010);
+    zeros[row] = __byte_perm(stored.zeros, OFFSET, 0x5050 + 0x0101 * row);
   }
   a[0] = decode_integers(words.x, zeros, scales), a[1] = decode_integers(words.y, zeros + 2, scales + 2);
   a[2] = decode_integers(words.z, zeros, scales), a[3] = decode_integers(words.w, zeros + 2, scales + 2);

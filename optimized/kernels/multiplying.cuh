@@ -71,7 +71,7 @@ class Product {
 
   // The left operands of half a step: two units of two sides.
   __device__ __forceinline__ void read_half(uint4 (&a)[4], int half, int at) const {
-    decode_half(a, shared.weights[at] + team * ROOM, half, thread);
+    decode_half(a, load_half(shared.weights[at] + team * ROOM, half, thread));
   }
   __device__ __forceinline__ void multiply_half(const uint4 (&a)[4], int half, u32 tokens) {
     const typename Cores::Operand b[2] = {{tokens, 2 * half}, {tokens, 2 * half + 1}};
