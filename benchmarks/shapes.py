@@ -12,14 +12,14 @@ from dataclasses import replace
 from moecheck import build
 from moecheck.optimized import MoELayer
 from moecheck.optimized.hopper.compiling import NARROW, Shape, choose_shape
-from moecheck.optimized.hopper.small_batch import THREADS, SmallBatch
+from moecheck.optimized.hopper.small_batch import THREADS, SmallBatch, choose
 from moecheck.runs.bench_grid import ROWS, Adapters
 from moecheck.system.stopwatch import time_layer
 
 
 def candidates(pairs: int, weights: str) -> dict[str, Shape | SmallBatch]:
     if pairs <= THREADS:
-        small = SmallBatch()
+        small = choose(weights)
         return {
             "narrow": NARROW,
             "small batch": small,

@@ -68,10 +68,10 @@ class MoELayer:
             else TritonExperts(p, self._slots, self._rank, align_options or AlignOptions())
         )
         self._rank = max(self._rank, self._backend.rank)
-        shared = p.shared_layer()
-        self._shared = shared and MoELayer(
-            shared, kernels="triton" if kernels == "triton" else "auto", batch_invariant=batch_invariant
-        )
+        self._shared = None
+        if shared := p.shared_layer():
+            kernels = "auto" if kernels == "cuda" and refusal(shared, 0) else kernels
+            self._shared = MoELayer(shared, kernels=kernels, batch_invariant=batch_invariant)
         self.set_adapters(p)
 
     def set_adapters(self, p: Problem) -> None:

@@ -23,7 +23,7 @@ _BLOCKS = MXFP4_DEPTH // MXFP4_BLOCK
 # For each block, where its code's bits 0 to 3 (mantissa, exponent, exponent, sign) lie in the half word.
 _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 _SPREAD = [[sum((code >> i & 1) << at for i, at in enumerate(places)) for code in range(16)] for places in _BIT_PLACES]
-_CHUNK_BYTES = 2**23
+CHUNK_BYTES = 2**23
 
 
 class Matrix(NamedTuple):
@@ -100,7 +100,7 @@ def float_scales(projection: Projection) -> Tensor:
 
 def expert_chunks(experts: int, bytes_each: int) -> list[slice]:
     """Packing goes a few experts at a time, to keep its temporaries small."""
-    step = max(1, _CHUNK_BYTES // max(1, bytes_each))
+    step = max(1, CHUNK_BYTES // max(1, bytes_each))
     return [slice(first, first + step) for first in range(0, experts, step)]
 
 

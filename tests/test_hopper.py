@@ -13,7 +13,7 @@ from moecheck.optimized.hopper import fragments, requirements
 from moecheck.optimized.hopper.combining import compile_combine
 from moecheck.optimized.hopper.compiling import NARROW, WIDE, WIDE_FP8, Variant, compile_experts
 from moecheck.optimized.hopper.planning import MAX_BINS, compile_plan
-from moecheck.optimized.hopper.small_batch import SmallBatch, compile_small_batch
+from moecheck.optimized.hopper.small_batch import choose, compile_small_batch
 from moecheck.optimized.pairs_cuda import IndexTypes
 
 CASE = Case(700, 288, 160, 5, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(33, 5, 16))
@@ -21,6 +21,7 @@ PLAIN = replace(CASE, hidden=200, intermediate=72, weight_format="plain", activa
 FOUR_BITS = [replace(CASE, weight_format=name, zero_points=name == "int4") for name in ("nvfp4", "int4")]
 FP8 = replace(CASE, hidden=400, intermediate=1168, weight_format="fp8-block", input_quantization="fp8-group")
 UE8M0 = replace(FP8, dtype="float16", activation="relu2_no_mul", bias=False, input_quantization="fp8-group-ue8m0")
+WEIGHTED = replace(FP8, input_quantization="none", fp8_activations=True, weight_on_input=True)
 PRECISION = optimized.TARGET.precision
 SHAPES = {"narrow": NARROW, "wide": WIDE, "wide in FP8": WIDE_FP8}
 hopper = pytest.mark.skipif(
@@ -48,7 +49,7 @@ def test_the_experts_compile(variant, shape):
 @pytest.mark.parametrize("weights", fragments.STRIP_BYTES)
 def test_the_kernels_for_small_batches_compile(weights):
     variant = Variant(weights in ("fp8", "nvfp4"), weights, weights != "int4", "silu", weights == "plain")
-    assert compile_small_batch(variant, SmallBatch(), IndexTypes(torch.int64)).startswith(b"\x7fELF")
+    assert compile_small_batch(variant, choose(weights), IndexTypes(torch.int64)).startswith(b"\x7fELF")
 
 
 def test_the_plan_and_the_sum_compile():
@@ -84,6 +85,18 @@ def test_the_memory_estimate_knows_the_packed_size(case):
         weights, _ = fragments.pack_weights(sides, p.x.dtype)
         held += weights.nbytes + 1024 * len(weights) * weights.shape[1]
     assert held == fragments.packed_bytes(5, p.hidden, p.intermediate, True, p.up.format, 0, 0)
+
+
+@pytest.mark.parametrize("weight_format", ["plain", "fp8-block", "nvfp4", "int4"])
+@pytest.mark.parametrize("sizes", [{"experts": 512}, {"shared_intermediate": 8192}], ids=str)
+def test_the_estimate_covers_what_the_cuda_kernels_hold(weight_format, sizes, monkeypatch):
+    monkeypatch.setattr(requirements, "_runs_on", lambda device: True)
+    case = replace(Case(4, 32, 32, 2, 2, weight_format=weight_format, fp8_activations="fp8" in weight_format), **sizes)
+    layer = MoELayer(build(case), kernels="cuda")
+    layers = [each for each in (layer, layer._shared) if each]
+    held = sum(matmul._weights.nbytes for each in layers for matmul in each._backend._matmuls)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert held < load_target("optimized-cuda").memory(case)
 
 
 def test_a_choice_of_kernels_that_cannot_be_met_is_refused(device):
@@ -144,7 +157,7 @@ def test_the_cuda_kernels_refuse_a_later_call_with_what_they_lack(monkeypatch):
 
 
 @hopper
-@pytest.mark.parametrize("case", [CASE, PLAIN, *FOUR_BITS, FP8, UE8M0], ids=str)
+@pytest.mark.parametrize("case", [CASE, PLAIN, *FOUR_BITS, FP8, UE8M0, WEIGHTED], ids=str)
 def test_every_shape_and_block_width_gives_the_same_bits(case):
     p = build(case, "cuda")
     layer = MoELayer(p, kernels="cuda")
@@ -159,7 +172,7 @@ def test_every_shape_and_block_width_gives_the_same_bits(case):
 @pytest.mark.parametrize(
     "case",
     [
-        *(CASE, PLAIN, *FOUR_BITS, FP8, UE8M0),
+        *(CASE, PLAIN, *FOUR_BITS, FP8, UE8M0, WEIGHTED),
         replace(CASE, hidden=1184, intermediate=1056, shared_a=True),
         replace(PLAIN, dtype="float16", weight_on_input=True, repeated_ids=True, negative_ids=True),
     ],
@@ -168,13 +181,12 @@ def test_every_shape_and_block_width_gives_the_same_bits(case):
 def test_a_small_batch_is_right_and_gives_the_same_bits_every_time(case):
     p = build(replace(case, tokens=128), "cuda")
     layer, precision = MoELayer(p, kernels="cuda", batch_invariant=False), load_target("optimized-cuda").precision
+    shape = choose(p.up.format)
     for part in (p, p.without_adapters()):
-        whole = layer(
-            part, SmallBatch()
-        )  # the most pairs that it takes, and many more to an expert than one pass holds
+        whole = layer(part, shape)  # the most pairs that it takes, and many more to an expert than one pass holds
         assert judge(part, whole, precision)
         for tokens in (1, 3, 16):
-            assert torch.equal(layer(part.select(slice(tokens)), SmallBatch()), whole[:tokens])
+            assert torch.equal(layer(part.select(slice(tokens)), shape), whole[:tokens])
 
 
 @hopper

@@ -43,7 +43,7 @@ def test_a_prompt_needs_a_checkpoint():
 def test_a_targets_limits_are_named():
     case = Case(1, 48, 32, 8, 2, ranks=(64,))
     assert Supports().refusal(case) is None
-    assert Supports(dtypes=("float16",)).refusal(case) == "bfloat16 is not supported"
+    assert Supports(dtypes=("float16",)).refusal(case) == "bfloat16 is not supported (see Supports.dtypes)"
     assert Supports(hidden_multiple=32).refusal(case) == "H must be a multiple of 32"
     assert Supports(max_rank=32).refusal(case) == "the limit on rank is 32"
 

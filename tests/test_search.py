@@ -15,8 +15,9 @@ from moecheck.fuzz.search.steering import numbered_case, survey
 from moecheck.fuzz.search.thresholds import dispatch_tokens
 from moecheck.fuzz.strategies import cases
 from moecheck.harness.memory_estimate import peak_bytes
-from moecheck.optimized.hopper.compiling import WIDE, choose_shape
+from moecheck.optimized.hopper.compiling import WIDE, WIDE_FP8, choose_shape
 from moecheck.optimized.hopper.planning import CLUSTER_PAIRS
+from moecheck.optimized.hopper.small_batch import MAX_PAIRS
 from moecheck.optimized.tiling import gpu_tiling
 
 EVERYTHING = Supports.everything()
@@ -72,7 +73,8 @@ def test_the_space_has_both_sides_of_each_threshold_of_our_layer(experts, top_k,
     def path(tokens):
         load = tokens * top_k / experts
         tiling = gpu_tiling(torch.bfloat16, "mxfp4", load, slots, 64)
-        return tiling, choose_shape(load), load > WIDE.widest, tokens * top_k > CLUSTER_PAIRS
+        has_two_blocks = load > WIDE.widest, load > WIDE_FP8.widest
+        return tiling, choose_shape(load), has_two_blocks, tokens * top_k > MAX_PAIRS, tokens * top_k > CLUSTER_PAIRS
 
     edges = {tokens + step for tokens in range(1, 2000) if path(tokens) != path(tokens + 1) for step in (0, 1)}
     assert len(edges) >= 12

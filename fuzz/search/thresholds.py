@@ -2,12 +2,12 @@
 
 from moecheck.core.case import Case
 
-_PAIRS = 1024  # one thread block sorts this many, at a pair a thread
-_LOADS = (13, 16, 26, 144, 160)  # mean pairs an expert past which a larger tile, or a second one, is taken
+_PAIRS = (16, 1024)  # the most of a small batch, and that one thread block sorts at a pair a thread
+_LOADS = (13, 16, 26, 96, 144, 160)  # mean pairs an expert past which a larger tile, or a second one, is taken
 
 
 def dispatch_tokens(case: Case) -> tuple[int, ...]:
     """The token counts on both sides of each threshold, for the experts, top-k and slots of `case`."""
     E, groups = case.experts, case.experts * case.slots
-    most_pairs = (_PAIRS, E - 1, groups // 8, 16 * groups, *(load * E for load in _LOADS))
+    most_pairs = (*_PAIRS, E - 1, groups // 8, 16 * groups, *(load * E for load in _LOADS))
     return tuple(pairs // case.top_k + step for pairs in most_pairs if pairs >= case.top_k for step in (0, 1))

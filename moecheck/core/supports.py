@@ -131,9 +131,10 @@ class Supports:
         unused = unused_fields(case.stage)
         for name in LISTED:
             if name not in unused and (value := getattr(case, name)) not in getattr(self, FIELDS[name].supports):
-                return _REFUSALS.get(name, "{} is not supported").format(value)
+                reason = _REFUSALS.get(name, "{} is not supported").format(value)
+                return f"{reason} (see Supports.{FIELDS[name].supports})"
         if case.storage.has_groups and case.group_size not in self.group_sizes:
-            return f"a group size of {case.group_size} is not supported"
+            return f"a group size of {case.group_size} is not supported (see Supports.group_sizes)"
         has_one_adapter = (case.slots, case.disabled, case.assignment) == (1, (), "single")
         if self.one_adapter and "ranks" not in unused and not has_one_adapter:
             return "the target takes one adapter, on every token"
@@ -143,7 +144,7 @@ class Supports:
         needs |= {"expert_map": case.has_expert_map, "shared_a": case.shared_a and not case.adapters}
         for name, needed in needs.items():
             if needed and not getattr(self, name):
-                return f"{name} is not supported"
+                return f"{name} is not supported (see Supports.{name})"
         for name, size, multiple in (
             ("H", case.hidden * ("hidden" not in unused), self.hidden_multiple),
             ("I", case.intermediate // case.tp * ("intermediate" not in unused), self.intermediate_multiple),

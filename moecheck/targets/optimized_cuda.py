@@ -6,9 +6,9 @@ from dataclasses import replace
 from moecheck import optimized
 from moecheck.core.precision import Precision
 from moecheck.core.target import PreparedTarget
-from moecheck.harness.memory_estimate import usual_need
 from moecheck.optimized.hopper.fragments import HALF
-from moecheck.optimized.hopper.requirements import CURVES, row_multiple
+from moecheck.optimized.hopper.requirements import CURVES, USUAL_FORMATS, row_multiple
+from moecheck.optimized.memory import estimate
 
 _FP8_WEIGHTS, _FP8_INPUTS = ("fp8-block", "fp8-block-ue8m0"), ("fp8-group", "fp8-group-ue8m0")
 _OTHER_WEIGHTS = ("plain", "mxfp4", "nvfp4", "int4")
@@ -43,6 +43,6 @@ TARGET = PreparedTarget(
     _SUPPORTS,
     Precision({*optimized.PRECISION.rounds, "weight"}),
     deterministic=True,
-    memory=functools.partial(usual_need, copies=3),
+    memory=functools.partial(estimate, cuda_formats=(*USUAL_FORMATS, "int4")),
     devices=("cuda",),
 )

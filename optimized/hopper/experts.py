@@ -48,8 +48,8 @@ class HopperExperts:
         if not has_activation(f):
             raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
         variant = Variant(p.x.dtype == torch.float16, self._layout, f.gated, f.curve, p.weight_on_input)
-        if shape is None and not self._batch_invariant:
-            shape = small_batch.choose(P, p.experts, self._layout)
+        if shape is None and not self._batch_invariant and P <= small_batch.MAX_PAIRS:
+            shape = small_batch.choose(self._layout)
         shape = shape or choose_shape(P / p.experts, self._layout)
 
         layer, hidden, down, _held = self._arguments(p, adapted)

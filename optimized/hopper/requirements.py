@@ -63,7 +63,7 @@ def _has_fp8_groups(p: Problem) -> bool:
         has_groups = min(rule.group or K, K) == min(FP8_BLOCK, K)
         return has_groups and rule.codes == "fp8" and rule.scaling in SCALINGS
 
-    return not p.weight_on_input and all(map(suits, p.projections.values()))
+    return not (p.weight_on_input and has_quantized_inputs(p)) and all(map(suits, p.projections.values()))
 
 
 def _has_whole_halves(q: Projection, dtype: torch.dtype) -> bool:

@@ -14,7 +14,7 @@ from moecheck.optimized.hopper.matmuls import LayerArguments
 from moecheck.optimized.pairs_cuda import IndexTypes, Pairs
 
 THREADS = 256  # also the most pairs that it takes
-MAX_PAIRS = 32  # that it is chosen for
+MAX_PAIRS = 16  # that it is chosen for
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,13 @@ class SmallBatch:
     touched: int = 6
 
 
-def choose(pairs: int, experts: int, weights: str) -> SmallBatch | None:
-    return SmallBatch() if pairs <= MAX_PAIRS else None
+# Measured with benchmarks/shapes.py.
+_FOUR_BITS = SmallBatch(blocks_per_sm=3, steps_at_once=3)
+_SHAPES = {"plain": SmallBatch(blocks_per_sm=3, steps_at_once=1), "fp8": SmallBatch(blocks_per_sm=2, steps_at_once=1)}
+
+
+def choose(weights: str) -> SmallBatch:
+    return _SHAPES.get(weights, _FOUR_BITS)
 
 
 class _Arguments(ctypes.Structure):
@@ -40,7 +45,9 @@ class _Launch(ctypes.Structure):
 
 
 def compile_small_batch(variant: Variant, shape: SmallBatch, types: IndexTypes) -> bytes:
-    sizes = as_defines({"blocks_per_sm": shape.blocks_per_sm, "steps_at_once": shape.steps_at_once, "touched": shape.touched})
+    sizes = as_defines(
+        {"blocks_per_sm": shape.blocks_per_sm, "steps_at_once": shape.steps_at_once, "touched": shape.touched}
+    )
     return nvrtc.compile_file("small_batch.cu", "sm_90", variant.defines() | sizes | types.defines())
 
 
@@ -63,7 +70,9 @@ def launch(
 @functools.cache
 def _launch_of(matmul: int, steps: int, weights: str, shape: SmallBatch) -> _Launch:
     split = next((each for each in (8, 4) if each <= shape.most_split and steps >= each * shape.least_steps), 2)
-    return _Launch(matmul, split, min(steps, shape.steps_at_once * split + split // 2 * shape.ahead_bytes // STRIP_BYTES[weights]))
+    return _Launch(
+        matmul, split, min(steps, shape.steps_at_once * split + split // 2 * shape.ahead_bytes // STRIP_BYTES[weights])
+    )
 
 
 @functools.cache
