@@ -12,18 +12,18 @@ from dataclasses import replace
 from moecheck import build
 from moecheck.optimized import MoELayer
 from moecheck.optimized.hopper.compiling import NARROW, Shape, choose_shape
-from moecheck.optimized.hopper.small_batch import THREADS, SmallBatch, choose
+from moecheck.optimized.hopper.small_batch import THREADS, SmallBatch
 from moecheck.runs.bench_grid import ROWS, Adapters
 from moecheck.system.stopwatch import time_layer
 
 
 def candidates(pairs: int, weights: str) -> dict[str, Shape | SmallBatch]:
     if pairs <= THREADS:
-        small = choose(weights)
+        small = SmallBatch()
         return {
             "narrow": NARROW,
             "small batch": small,
-            "no prefetch": replace(small, ahead_bytes=0),
+            "fewer warps a row": replace(small, least_steps=4),
             "two blocks": replace(small, blocks_per_sm=2),
         }
     wide = choose_shape(pairs, weights)

@@ -13,7 +13,7 @@ from moecheck.optimized.hopper import fragments, requirements
 from moecheck.optimized.hopper.combining import compile_combine
 from moecheck.optimized.hopper.compiling import NARROW, WIDE, WIDE_FP8, Variant, compile_experts
 from moecheck.optimized.hopper.planning import MAX_BINS, compile_plan
-from moecheck.optimized.hopper.small_batch import choose, compile_small_batch
+from moecheck.optimized.hopper.small_batch import SmallBatch, compile_small_batch
 from moecheck.optimized.pairs_cuda import IndexTypes
 
 CASE = Case(700, 288, 160, 5, 2, weight_format="mxfp4", activation="swiglu_oai", bias=True, ranks=(33, 5, 16))
@@ -49,7 +49,7 @@ def test_the_experts_compile(variant, shape):
 @pytest.mark.parametrize("weights", fragments.STRIP_BYTES)
 def test_the_kernels_for_small_batches_compile(weights):
     variant = Variant(weights in ("fp8", "nvfp4"), weights, weights != "int4", "silu", weights == "plain")
-    assert compile_small_batch(variant, choose(weights), IndexTypes(torch.int64)).startswith(b"\x7fELF")
+    assert compile_small_batch(variant, SmallBatch(), IndexTypes(torch.int64)).startswith(b"\x7fELF")
 
 
 def test_the_plan_and_the_sum_compile():
@@ -181,7 +181,7 @@ def test_every_shape_and_block_width_gives_the_same_bits(case):
 def test_a_small_batch_is_right_and_gives_the_same_bits_every_time(case):
     p = build(replace(case, tokens=128), "cuda")
     layer, precision = MoELayer(p, kernels="cuda", batch_invariant=False), load_target("optimized-cuda").precision
-    shape = choose(p.up.format)
+    shape = SmallBatch()
     for part in (p, p.without_adapters()):
         whole = layer(part, shape)  # the most pairs that it takes, and many more to an expert than one pass holds
         assert judge(part, whole, precision)

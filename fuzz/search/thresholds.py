@@ -2,7 +2,7 @@
 
 from moecheck.core.case import Case
 
-_PAIRS = (16, 1024)  # the most of a small batch, and that one thread block sorts at a pair a thread
+_PAIRS = (8, 1024)  # the most of a small batch, and that one thread block sorts at a pair a thread
 _LOADS = (13, 16, 26, 96, 144, 160)  # mean pairs an expert past which a larger tile, or a second one, is taken
 
 

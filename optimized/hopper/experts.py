@@ -18,6 +18,7 @@ from moecheck.optimized.hopper.requirements import ACTIVATIONS, SCALINGS, has_ac
 from moecheck.optimized.hopper.small_batch import SmallBatch
 from moecheck.optimized.launching import cdiv
 
+_SMALL_BATCH = SmallBatch()
 _QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
 
 
@@ -48,8 +49,8 @@ class HopperExperts:
         if not has_activation(f):
             raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
         variant = Variant(p.x.dtype == torch.float16, self._layout, f.gated, f.curve, p.weight_on_input)
-        if shape is None and not self._batch_invariant and P <= small_batch.MAX_PAIRS:
-            shape = small_batch.choose(self._layout)
+        if shape is None and not self._batch_invariant and small_batch.suits(P, p.hidden, p.intermediate):
+            shape = _SMALL_BATCH
         shape = shape or choose_shape(P / p.experts, self._layout)
 
         layer, hidden, down, _held = self._arguments(p, adapted)

@@ -9,31 +9,23 @@ import torch
 from moecheck.core.errors import InputError
 from moecheck.optimized import nvrtc
 from moecheck.optimized.hopper.compiling import Variant, as_defines
-from moecheck.optimized.hopper.fragments import STRIP_BYTES
 from moecheck.optimized.hopper.matmuls import LayerArguments
 from moecheck.optimized.pairs_cuda import IndexTypes, Pairs
 
 THREADS = 256  # also the most pairs that it takes
-MAX_PAIRS = 16  # that it is chosen for
+# Past either of these, experts.cu is as fast. Measured with benchmarks/shapes.py.
+MAX_PAIRS = 8
+_MAX_WEIGHTS = 2**24  # of one projection of an expert
 
 
 @dataclass(frozen=True)
 class SmallBatch:
-    blocks_per_sm: int = 4
-    steps_at_once: int = 1  # how many a warp has in flight
-    ahead_bytes: int = 0  # of its weights, that a thread block asks for as it starts
+    blocks_per_sm: int = 3
     least_steps: int = 2  # for each warp that shares a row's inputs
-    most_split: int = 8
-    touched: int = 6
 
 
-# Measured with benchmarks/shapes.py.
-_FOUR_BITS = SmallBatch(blocks_per_sm=3, steps_at_once=3)
-_SHAPES = {"plain": SmallBatch(blocks_per_sm=3, steps_at_once=1), "fp8": SmallBatch(blocks_per_sm=2, steps_at_once=1)}
-
-
-def choose(weights: str) -> SmallBatch:
-    return _SHAPES.get(weights, _FOUR_BITS)
+def suits(pairs: int, hidden: int, intermediate: int) -> bool:
+    return pairs <= MAX_PAIRS and hidden * intermediate <= _MAX_WEIGHTS
 
 
 class _Arguments(ctypes.Structure):
@@ -41,13 +33,11 @@ class _Arguments(ctypes.Structure):
 
 
 class _Launch(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int) for name in ("matmul", "split", "ahead"))
+    _fields_ = tuple((name, ctypes.c_int) for name in ("matmul", "split"))
 
 
 def compile_small_batch(variant: Variant, shape: SmallBatch, types: IndexTypes) -> bytes:
-    sizes = as_defines(
-        {"blocks_per_sm": shape.blocks_per_sm, "steps_at_once": shape.steps_at_once, "touched": shape.touched}
-    )
+    sizes = as_defines({"blocks_per_sm": shape.blocks_per_sm})
     return nvrtc.compile_file("small_batch.cu", "sm_90", variant.defines() | sizes | types.defines())
 
 
@@ -59,7 +49,7 @@ def launch(
     (shrink, project), arguments = _kernels(device, variant, shape, types), _Arguments(layer, pairs)
     early = False  # the first waits for whatever made the inputs
     for index, matmul in enumerate((layer.first, layer.second)):
-        own = _launch_of(index, matmul.steps, variant.weights, shape)
+        own = _launch_of(index, matmul.steps, shape.least_steps)
         if pairs.slots:
             shrink.launch(pairs.count * matmul.a_groups, THREADS, 0, (arguments, own), early=early)
             early = True
@@ -68,11 +58,8 @@ def launch(
 
 
 @functools.cache
-def _launch_of(matmul: int, steps: int, weights: str, shape: SmallBatch) -> _Launch:
-    split = next((each for each in (8, 4) if each <= shape.most_split and steps >= each * shape.least_steps), 2)
-    return _Launch(
-        matmul, split, min(steps, shape.steps_at_once * split + split // 2 * shape.ahead_bytes // STRIP_BYTES[weights])
-    )
+def _launch_of(matmul: int, steps: int, least_steps: int) -> _Launch:
+    return _Launch(matmul, next((split for split in (8, 4) if steps >= split * least_steps), 2))
 
 
 @functools.cache

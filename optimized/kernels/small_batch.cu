@@ -2,7 +2,7 @@
 //
 // There is no plan: a thread block looks up its own pairs. Several warps share the inputs of 32 rows, and read their
 // weights straight into registers. So sums have another order than in experts.cu, and other bits.
-// Each launch starts beside the one before it, and asks for its weights before it waits for its inputs.
+// Each launch starts beside the one before it, and finds its pairs and asks for their adapters before it waits.
 
 #include "decoding.cuh"
 #include "mma.cuh"
@@ -21,7 +21,6 @@ struct Arguments : Layer {
 struct Launch {
   int matmul;
   int split;  // how many warps share the inputs of 32 rows: 2, 4 or 8
-  int ahead;  // steps of a strip that are asked for at the start
 };
 
 // A thread's share of the right operand for one step of a row: four slices of two words. Zeros where there is none.
@@ -33,16 +32,6 @@ __device__ __forceinline__ void load_step(Word (&words)[8], const Element* row, 
   for (int i = 0; i < 8; ++i) {
     const int column = first + 4 * VALUES * i;
     words[i] = row && column < inputs ? *reinterpret_cast<const Word*>(row + column) : Word{};
-  }
-}
-
-// Brings a row's first steps into L1 together, where `load_step` would wait for each in turn. A quad has one step.
-__device__ __forceinline__ void touch_steps(const Element* row, int slice, int split, int inputs) {
-  constexpr int STEP = WEIGHTS == FP8 ? 2 * DEPTH : DEPTH;
-#pragma unroll
-  for (int nth = 1; nth < TOUCHED; ++nth) {
-    const int column = (slice + nth * split) * STEP + threadIdx.x % 4 * STEP / 4;
-    if (column < inputs) asm volatile("prefetch.global.L1 [%0];" ::"l"(row + column));
   }
 }
 
@@ -94,10 +83,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) shrink(const __grid_con
   out[lane / 4] = round_pair(weight * sums[0], weight * sums[2]);
 }
 
-__device__ __forceinline__ void multiply_step(float (&sums)[2][4], const Matmul& m, const Half (&weights)[2],
-                                              const Element* row, int step) {
+__device__ __forceinline__ void multiply_step(float (&sums)[2][4], const Matmul& m, const char* strip, const Element* row,
+                                              int step, int thread) {
+  const char* weights = strip + u64(step) * STRIP_BYTES;
   uint4 a[2][4];
-  decode_half(a[0], weights[0]), decode_half(a[1], weights[1]);
+  const Half stored[2] = {load_half(weights, 0, thread), load_half(weights, 1, thread)};
+  decode_half(a[0], stored[0]), decode_half(a[1], stored[1]);
   u32 b[8];
 #if WEIGHTS == FP8
   uint2 values[8];
@@ -109,8 +100,8 @@ __device__ __forceinline__ void multiply_step(float (&sums)[2][4], const Matmul&
   // A quad holds one pair's inputs, and each of its threads the sums of two other pairs.
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float of_pair = __shfl_sync(~0u, scale, 4 * (threadIdx.x % 4 * 2 + i % 2));
-    sums[i / 4][i % 4] += parts[i / 4][i % 4] * (__uint_as_float(weights[i / 4].scales.x) * of_pair);
+    const float of_pair = __shfl_sync(~0u, scale, 4 * (thread % 4 * 2 + i % 2));
+    sums[i / 4][i % 4] += parts[i / 4][i % 4] * (__uint_as_float(stored[i / 4].scales.x) * of_pair);
   }
 #else
   load_step(b, row, step, m.inputs);
@@ -160,18 +151,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (__syncthreads_or(is_member && candidate < leader) || expert < 0 || expert >= args.experts) return leave_early();
 
   const char* weights = m.strip(expert, strip);
-  Half held[STEPS_AT_ONCE][2];  // this warp's next steps
-  auto fetch = [&](int nth, int step) {
-    const char* from = weights + u64(step) * STRIP_BYTES;
-    held[nth][0] = load_half(from, 0, thread), held[nth][1] = load_half(from, 1, thread);
-  };
-  auto fetch_first = [&] {
-#pragma unroll
-    for (int nth = 0; nth < STEPS_AT_ONCE; ++nth) fetch(nth, min(slice + nth * launch.split, m.steps - 1));
-  };
-  fetch_first();
-  if (const int step = STEPS_AT_ONCE * launch.split + threadIdx.x * a_strip + part; step < launch.ahead)
-    prefetch_bulk(weights + u64(step) * STRIP_BYTES, STRIP_BYTES);
   auto lora_b = [&](int slot) {
     return m.lora_b + ((u64(slot) * args.experts + expert) * m.strips + strip) * args.rank_groups * UNIT_BYTES;
   };
@@ -183,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (launch.matmul == 1) await_previous_kernel();
 
 #pragma unroll 1
-  for (int first = 0;;) {
+  for (int first = 0; first < count; first += COLUMNS) {
+    if (first) __syncthreads();  // the last columns' slices have been added
     const bool has_pair = first + lane / 4 < count;
     const int2 own = has_pair ? members[first + lane / 4] : int2{0, -1};
     const Element* row = has_pair ? m.in + u64(own.x / m.pairs_per_row) * m.inputs : nullptr;
@@ -196,14 +176,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     };
 
     float sums[2][4] = {};
-    if (row) touch_steps(row, slice, launch.split, m.inputs);
 #pragma unroll 1
-    for (int step = slice; step < m.steps;)
-#pragma unroll
-      for (int nth = 0; nth < STEPS_AT_ONCE; ++nth, step += launch.split) {
-        if (step < m.steps) multiply_step(sums, m, held[nth], row, step);
-        if (const int next = step + STEPS_AT_ONCE * launch.split; next < m.steps) fetch(nth, next);
-      }
+    for (int step = slice; step < m.steps; step += launch.split) multiply_step(sums, m, weights, row, step, thread);
     if (WEIGHT_ON_INPUT && launch.matmul == 0) weigh(sums, args.input_weights, pairs);
     if (m.affine) {
       float4 affine[2];
@@ -215,8 +189,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     expand(sums, args, launch, lora_b(0), own, up_offset, thread);
     add_slices<8>(sums[0], launch.split);
     if (slice == 0) store(sums, args, launch.matmul, strip, thread, pairs);
-    if ((first += COLUMNS) >= count) return;
-    fetch_first();
-    __syncthreads();  // the slices have been added
   }
 }
