@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from moecheck import Activation, Case, InputError, Precision, Unsupported, build, judge, optimized, reference
+from moecheck import Activation, Case, InputError, Precision, Supports, Unsupported, build, judge, optimized, reference
 from moecheck.core.activation_steps import run_steps
 from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.targets.stock import LINEAR
@@ -114,3 +114,33 @@ def test_a_target_that_declares_its_own_is_fuzzed_with_it(moecheck, tmp_path):
     wrong = moecheck("fuzz", "--target", f"{TARGETS}:uncapped", *options, "--out", "wrong")
     assert wrong.returncode == 1
     assert "silu, not own:soft_capped" in " ".join(wrong.stdout.split())
+
+
+def test_two_functions_of_one_name_are_two_activations():
+    def capped_at(cap):
+        def capped(gate, up):
+            return functional.silu(gate.clamp(max=cap)) * up
+
+        return capped
+
+    names = Supports(activations=[capped_at(0.5), capped_at(100)]).activations
+    assert names == ("own:capped", "own:capped_2")
+    assert Supports(activations=[capped_at(100)]).activations == names[1:]
+    problems = [build(replace(CASE, activation=name)) for name in names]
+    assert [judge(p, LINEAR(replace(p, activation=capped_at(100)))).status for p in problems] == ["fail", "pass"]
+
+
+def test_a_function_that_needs_a_third_argument_is_refused():
+    with pytest.raises(InputError, match="needs 3 arguments"):
+        Activation.of(lambda gate, up, cap: gate.clamp(max=cap) * up)
+
+
+@pytest.mark.parametrize("seed", [0, 2, 6])
+@pytest.mark.parametrize("used", ["silu", "gelu"])
+def test_a_loud_token_that_lost_its_clamp_does_not_hide_which_curve_was_used(used, seed):
+    def clamped(gate, up):
+        return functional.silu(gate.clamp(max=10)) * up.clamp(-10, 10)
+
+    p = build(Case(24, 64, 64, 4, 2, values="loud_token", seed=seed))
+    verdict = judge(replace(p, activation=clamped), LINEAR(replace(p, activation=used)))
+    assert verdict.explanation == f"The activation is {used}, not own:clamped."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -65,14 +66,15 @@ class Activation:
         """
         if not callable(function):
             raise InputError(f"an activation is a name, an Activation or a torch function; got {function!r:.60}")
-        takes_both = _required_arguments(function) == 2
+        if (count := _required_arguments(function)) > 2:
+            raise InputError(f"an activation takes (gate, up) or one tensor; this one needs {count} arguments")
+        takes_both = count == 2
         if takes_both and not gated:
             raise InputError("an ungated activation is a function of one tensor")
         name = name or getattr(function, "__name__", type(function).__name__)
         name = re.sub(r"\W", "", str(name), flags=re.ASCII).removesuffix(UNGATED_SUFFIX)[:50] or "function"
         name = f"own:{name}" if gated else f"own:{name}{UNGATED_SUFFIX}"
-        _OWN[name] = Formula(function if takes_both else lambda gate, up: function(gate) * up)
-        return cls(name)
+        return cls(name, own=Formula(function if takes_both else lambda gate, up: function(gate) * up))
 
     @property
     def gated(self) -> bool:
@@ -113,8 +115,30 @@ def as_activation(given: Any, gated: bool = True) -> Activation:
     return Activation(given) if isinstance(given, str) else Activation.of(given, gated)
 
 
+def declare(given: Any) -> str:
+    """The name that cases have for an activation. Other functions of the same name get a number, as in `own:act_2`."""
+    f = as_activation(given)
+    if f.own is None:
+        return f.name
+    suffix = f.name.removeprefix(f.curve)
+    names = itertools.chain([f.name], (f"{f.curve}_{number}{suffix}" for number in itertools.count(2)))
+    name = next(name for name in names if name not in _OWN or _agree(_OWN[name], f.own))
+    _OWN[name] = f.own
+    return name
+
+
 def is_gated(name: str) -> bool:
     return not name.endswith(UNGATED_SUFFIX)
+
+
+def _agree(one: Formula, other: Formula) -> bool:
+    """By their values, since a file that is loaded again makes new functions."""
+    import torch
+
+    sizes = torch.logspace(-3, 5, 65, dtype=torch.float64)
+    values = torch.cat([-sizes, sizes])
+    gate, up = torch.cartesian_prod(values, values).unbind(1)
+    return torch.allclose(one.function(gate, up), other.function(gate, up), rtol=0, atol=0, equal_nan=True)
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moecheck.core.activation import as_activation
+from moecheck.core.activation import declare
 from moecheck.core.case import (
     DTYPES,
     FIELDS,
@@ -73,7 +73,7 @@ class Supports:
         for declared in (FIELDS[name] for name in LISTED):
             given = values = getattr(self, declared.supports)
             if declared.supports == "activations" and isinstance(given, Collection) and not isinstance(given, str):
-                values = [as_activation(each).name if callable(each) else each for each in given]
+                values = [declare(each) if callable(each) else each for each in given]
             if isinstance(values, str) or not isinstance(values, Collection) or not all(map(declared.takes, values)):
                 values = ()
             if not values:

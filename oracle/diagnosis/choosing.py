@@ -60,7 +60,7 @@ def explain(
     featureless = _passes(evidence, limits.truth + (evidence.output - limits.truth).roll(1, 1))
     formulas = (each for each in fixed_formulas(evidence) if not (each.fitted and featureless))
     if fitting := sorted(_fitting(evidence, formulas), key=lambda each: each[0]):
-        return _plainest(fitting, limits, len(tokens))
+        return _plainest(fitting, evidence, len(tokens))
     if featureless:
         return Diagnosis("", "The error is alike in all columns, which leaves too little to tell its cause.")
     if (other := likeliest_rule(evidence)) and _z_if_passing(evidence, other[1], contract) is not None:
@@ -93,28 +93,41 @@ def _fitting(e: Evidence, explanations: Iterable[Explanation]) -> Iterable[tuple
 
 
 def _passes(e: Evidence, predicted: Tensor) -> bool:
+    z = ((e.output - predicted) / _widened_sigma(e, predicted)).nan_to_num(1e100) * e.limits.usable[:, None]
+    return worst(e.limits.scores(z))[0] <= 1
+
+
+def _widened_sigma(e: Evidence, predicted: Tensor) -> Tensor:
     """Where the other formula's values are far from the right ones, its rounding errors are not ours either."""
     truth, sigma = e.limits.truth, e.limits.sigma
     unit = sigma.norm(dim=1, keepdim=True) / truth.norm(dim=1, keepdim=True).clamp(min=1e-300)
     unit = unit.clamp(max=float(unit.min()) * 4)  # a row whose truth is zero has no scale of its own
     change = predicted - truth
-    widened = (sigma.square() + (2 * unit).square() * (change.square() + change.square().mean(1, keepdim=True))).sqrt()
-    z = ((e.output - predicted) / widened).nan_to_num(1e100) * e.limits.usable[:, None]
-    return worst(e.limits.scores(z))[0] <= 1
+    return (sigma.square() + (2 * unit).square() * (change.square() + change.square().mean(1, keepdim=True))).sqrt()
 
 
-def _plainest(fitting: list[tuple[float, int, Explanation]], limits: Limits, wrong_tokens: int) -> Diagnosis:
+def _plainest(fitting: list[tuple[float, int, Explanation]], e: Evidence, wrong_tokens: int) -> Diagnosis:
     """Of those that fit as well as the best, the first. If they disagree on the cause and on the output, none."""
     tied = sorted((each for each in fitting if each[0] < fitting[0][0] + _DECISIVE), key=lambda each: each[1])
     first = tied[0][2]
     for _, _, other in tied[1:]:
         same_term = bool(first.terms) and other.terms == first.terms
-        distance = float(((other.output - first.output) / limits.sigma).square().sum())
+        distance = float(((other.output - first.output) / e.limits.sigma).square().sum())
         if other.cause != first.cause and not same_term and distance > _DECISIVE / 10:
             if wrong_tokens < _LEAST_TOKENS and (first.fitted or other.fitted):
                 return _TOO_FEW
             return Diagnosis("", f"Two explanations fit equally. {first.sentence} Or: {other.sentence}")
-    return _TOO_FEW if first.fitted and wrong_tokens < _LEAST_TOKENS else Diagnosis(first.cause, first.sentence)
+    if first.fitted:
+        return _TOO_FEW if wrong_tokens < _LEAST_TOKENS else Diagnosis(first.cause, first.sentence)
+    in_order = (each for _, _, each in sorted(fitting, key=lambda each: each[1]))
+    variants = [each for each in in_order if each.cause == first.cause and not each.fitted]
+    return Diagnosis(first.cause, _closest(variants, e, _widened_sigma(e, first.output)).sentence)
+
+
+def _closest(variants: list[Explanation], e: Evidence, sigma: Tensor) -> Explanation:
+    """The first that is as good as any. By the truth's σ, the rounding of a token that lost its clamp would decide."""
+    left = [float(((e.output - each.output) / sigma).square().nan_to_num(1e100).sum()) for each in variants]
+    return next(each for each, misfit in zip(variants, left, strict=True) if misfit <= min(left) + _DECISIVE)
 
 
 def _looser_contract(e: Evidence, contract: Contract) -> str:
