@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from moecheck.core.case import Case, unused_fields
+from moecheck.core.case import FROM_A_CHECKPOINT, FROM_AN_ADAPTER, Case, unused_fields
 from moecheck.core.errors import InputError
 from moecheck.core.resizing import Resizer
 from moecheck.core.supports import Supports
@@ -19,7 +19,7 @@ class Neighbours:
     def __init__(self, failure: Result, run: Run, supports: Supports, deadline: float, tries: int = 1) -> None:
         self.deadline = deadline
         self._kind, self._run, self._resizer, self._tries = failure.kind, run, Resizer(supports), tries
-        self._results = {failure.case: failure}
+        self._first, self._results = failure.case, {failure.case: failure}
 
     @property
     def is_out_of_time(self) -> bool:
@@ -41,7 +41,9 @@ class Neighbours:
             other = self._resizer.aligned(case, {name: value for name, value in changes.items() if name not in unused})
         except InputError:
             return None
-        return None if other == case or self._resizer.supports.refusal(other) else other
+        if other == case or self._resizer.supports.refusal(other) or not self._fits_its_files(other):
+            return None
+        return other
 
     def fails(self, case: Case, changes: dict[str, Any]) -> bool:
         """In the same way."""
@@ -52,6 +54,15 @@ class Neighbours:
         """Both this and `fails` are false of a case that cannot be tried, or for which no time is left."""
         result = self._outcome(case, changes)
         return result is not None and result.status == "pass"
+
+    def _fits_its_files(self, case: Case) -> bool:
+        first = self._first
+        if case.source and case.source.prompt is not None and case.tokens > first.tokens:
+            return False
+        if not set(zip(case.adapters, case.ranks, strict=False)) <= set(zip(first.adapters, first.ranks, strict=False)):
+            return False
+        fixed = FROM_A_CHECKPOINT if case.source else FROM_AN_ADAPTER if case.adapters else ()
+        return all(getattr(case, name) == getattr(first, name) for name in fixed)
 
     def _outcome(self, case: Case, changes: dict[str, Any]) -> Result | None:
         other = self.changed(case, changes)

@@ -9,10 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moecheck import Activation, AdapterFile, Case, InputError, Problem, Projection, reference
+from moecheck import Activation, AdapterFile, Case, InputError, Problem, Projection, load_target, reference
 from moecheck.core.pins import Pins
 from moecheck.fuzz.faults import FAULTS
 from moecheck.fuzz.faults.catalog import as_target
+from moecheck.fuzz.investigating import findings_among
 from moecheck.harness.run_case import run_case
 from moecheck.inputs.adapter_settings import REFUSED
 from moecheck.inputs.adapters import StoredAdapter, with_stored_adapters
@@ -20,6 +21,7 @@ from moecheck.inputs.checkpoint import Checkpoint
 from moecheck.inputs.experts import StoredExperts
 from moecheck.inputs.generate import inputs
 from moecheck.runs.planning import plan
+from tests.commands import ROOT
 from tests.families import E, H, I, moe_block, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
@@ -176,6 +178,33 @@ def test_check_says_what_it_used_and_how_much_it_matters(files, moecheck, tmp_pa
     assert "Not used: 2 of attention, 6 of other layers" in done.stdout
     strong, weak = (line for line in done.stdout.splitlines() if "times the rounding noise" in line)
     assert ("only a gross error" in strong, "only a gross error" in weak) == (False, True)
+
+
+def test_an_untrained_adapter_gives_no_pass(files, moecheck, tmp_path):
+    untrained = shutil.copytree(files / "adapter", tmp_path / "untrained")
+    tensors = load_file(untrained / WEIGHTS)
+    save_file({name: t * ("lora_B" not in name) for name, t in tensors.items()}, untrained / WEIGHTS)
+    done = moecheck("check", "--target", "torch-loop", "--model", files / "model", "--adapter", untrained)
+    assert (done.returncode, "The adapters change no output" in done.stdout) == (2, True), done.stdout + done.stderr
+
+
+def test_an_adapter_with_layers_that_the_model_lacks_is_doubted(files, tmp_path):
+    deeper = shutil.copytree(files / "adapter", tmp_path / "deeper")
+    tensors = load_file(deeper / WEIGHTS)
+    save_file({name.replace("layers.0.", "layers.5."): t for name, t in tensors.items()}, deeper / WEIGHTS)
+    assert any("experts in layer 5, and" in note for note in planned(files, deeper).notes)
+    with pytest.raises(InputError, match="it may be for another model"):
+        plan(Pins(), "cpu", str(files / "model"), "all", adapters=[str(deeper)])
+
+
+def test_a_failure_with_an_adapters_file_is_looked_into_with_cases_that_fit_it(files):
+    def run(case, detail="cause"):
+        return run_case(case, target, CPU, detail=detail)
+
+    target = load_target(f"{ROOT}/examples/my_layer.py:forgets_the_down_adapter")
+    case = replace(planned(files, files / "adapter").cases[0], source=None)
+    (finding,) = findings_among([run(case)], run, target.supports, 600)
+    assert finding.cause == "down adapter missing"
 
 
 def edit_config(folder, **changes):

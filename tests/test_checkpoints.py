@@ -11,10 +11,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from benchmarks import families
 from benchmarks.families import PROMPT, WORDS
 from moecheck import PRESETS, InputError, build, optimized, reference
+from moecheck.fuzz.investigating import findings_among
+from moecheck.harness.loading import as_target
 from moecheck.harness.run_case import run_case
 from moecheck.inputs.model_config import LayerConfig
 from moecheck.inputs.model_formula import read_activation
 from moecheck.runs.planning import ALL_LAYERS, Pins, plan
+from moecheck.targets.stock import LINEAR
 from tests.families import FAMILIES, E, H, I, moe_block, small_model
 
 
@@ -153,6 +156,45 @@ def test_options_that_the_checkpoint_cannot_meet(mixtral):
         build(only_case(mixtral, hidden=32))
 
 
+def test_a_folder_counts_before_the_preset_of_its_name(mixtral, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mixtral").mkdir()
+    assert plan(Pins(), "cpu", "mixtral").cases[0].hidden == 4096
+    shutil.copytree(mixtral, "mixtral", dirs_exist_ok=True)
+    assert only_case("mixtral").hidden == H
+
+
+def test_a_single_file_counts_before_the_shards_of_an_earlier_save(mixtral, tmp_path):
+    shutil.copytree(mixtral, tmp_path, dirs_exist_ok=True)
+    save_file({name: 2 * t for name, t in load_sharded(mixtral).items()}, tmp_path / "model.safetensors")
+    assert torch.equal(build(only_case(tmp_path)).up.weight, 2 * build(only_case(mixtral)).up.weight)
+
+
+def load_sharded(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def test_one_shard_without_its_index_is_not_all_layers(mixtral, tmp_path):
+    shard = shard_of_experts(shutil.copytree(mixtral, tmp_path / "model"))
+    assert len(plan(Pins((1,)), "cpu", str(shard), ALL_LAYERS).cases) == 2
+    shard.with_name("model.safetensors.index.json").unlink()
+    with pytest.raises(InputError, match="one shard of several"):
+        plan(Pins(), "cpu", str(shard), ALL_LAYERS)
+
+
+@pytest.mark.parametrize("prompt", [None, PROMPT])
+def test_a_failure_on_a_checkpoint_is_looked_into_with_cases_that_fit_it(prompt, mixtral):
+    def without_down_adapter(p):
+        return LINEAR(replace(p, down=p.down.without_adapters()))
+
+    def run(case, detail="cause"):
+        return run_case(case, target, torch.device("cpu"), detail=detail)
+
+    target = as_target(without_down_adapter)
+    (finding,) = findings_among([run(only_case(mixtral, prompt))], run, target.supports, 600)
+    assert (finding.cause, finding.condition) == ("down adapter missing", "fails only with adapters")
+
+
 def configured(mixtral, folder, **changes):
     shutil.copytree(mixtral, folder, dirs_exist_ok=True)
     edit_json(folder / "config.json", lambda config: config.update(changes))
@@ -171,6 +213,9 @@ def test_an_unknown_family_is_read_by_its_tensors_and_the_assumption_is_said(mix
         ({"swiglu_limit": 7}, "swiglu_limit = 7, which may change"),
         ({"swiglu_limits": [0, 7]}, "swiglu_limits = 7, which may change"),
         ({"model_type": "next", "expert_output_norm": True}, "expert_output_norm = True"),
+        ({"clamp_limit": 7}, "clamp_limit = 7, which may change"),
+        ({"ffn_activation": "gelu"}, "ffn_activation = 'gelu', which may change"),
+        ({"hidden_activation": "gelu"}, "hidden_activation = 'gelu' and hidden_act = 'silu'"),
         ({"hidden_act": "xielu"}, "hidden_act = 'xielu', which is not one of"),
         ({"hidden_act": "situ"}, "above 0 for activation_situ_beta"),
         ({"model_type": "deepseek_v4", "swiglu_limit": "10"}, "a number from 0 up for swiglu_limit"),
@@ -182,6 +227,13 @@ def test_an_unknown_family_is_read_by_its_tensors_and_the_assumption_is_said(mix
 def test_a_key_that_cannot_be_applied_is_refused_by_name(changes, message, mixtral, tmp_path):
     with pytest.raises(InputError, match=message):
         only_case(configured(mixtral, tmp_path, **changes))
+
+
+def test_keys_outside_the_text_config_count_too(mixtral, tmp_path):
+    text = json.loads((mixtral / "config.json").read_text())
+    assert only_case(configured(mixtral, tmp_path, text_config=text, mlp_act="silu")).activation == "silu"
+    with pytest.raises(InputError, match="swiglu_limit = 7"):
+        only_case(configured(mixtral, tmp_path, text_config=text, swiglu_limit=7))
 
 
 def require_family(family):

@@ -177,3 +177,11 @@ def test_a_packing_that_cannot_be_read_is_named(parts, quantization, message, tm
     saved(tmp_path, parts, quantization)
     with pytest.raises(InputError, match=message):
         planned(tmp_path)
+
+
+def test_asymmetric_weights_that_have_lost_their_zero_points_are_refused(tmp_path):
+    compressed("W4A16_ASYM", tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({name: t for name, t in tensors.items() if "zero_point" not in name}, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="no weight_zero_point"):
+        planned(tmp_path)

@@ -34,6 +34,7 @@ from moecheck.runs.declared import declared_features, unjudged
 from moecheck.runs.planning import ALL_LAYERS, Layers, Plan, plan
 
 _MODEL = "A real model"
+_NO_EFFECT = 1e-6  # in σ. A zero adapter leaves only the rounding of float64, about 1e-13
 _MOST_DEFAULT_WORKERS = {"cpu": 4, "cuda": 16}
 
 
@@ -184,6 +185,8 @@ def _run(
         _show_adapter_effects(results)
         complaints = [*filter(None, [tally.shortfall(demands.min_judged, demands.may_be_empty)])]
         complaints += tally.missing_kernels(demands.kernels)
+        if _has_only_zero_adapters(results):
+            complaints.append("The adapters change no output, as before training, so their use was not checked.")
         status = 1 if tally.failures else 2 if complaints else 0
         if any(case.backward for case in planned.cases):
             declared = declared.in_backward()
@@ -220,14 +223,22 @@ def _table(cases: Sequence[Case], arriving: Iterator[Result], record: Record | N
     return results
 
 
+def _has_only_zero_adapters(results: list[Result]) -> bool:
+    effects = [effect for result in results for effect in result.adapter_effects if effect is not None]
+    return bool(effects) and max(effects) < _NO_EFFECT
+
+
 def _show_adapter_effects(results: list[Result]) -> None:
     effects: dict[tuple[int, AdapterFile], list[float]] = {}
     for result in results:
         for slot, file in enumerate(result.case.adapters):
-            effects.setdefault((slot, file), []).extend(filter(None, result.adapter_effects[slot : slot + 1]))
+            own = result.adapter_effects[slot : slot + 1]
+            effects.setdefault((slot, file), []).extend(each for each in own if each is not None)
     for (slot, file), sizes in effects.items():
         if not sizes:
             size = "no passing case shows an effect of it"
+        elif max(sizes) < _NO_EFFECT:
+            size = "it is zero"
         else:
             size = f"it moves its tokens' outputs by {max(sizes):.3g} times the rounding noise allowed"
             size += ", so only a gross error in applying it would be seen" * (max(sizes) < 1)

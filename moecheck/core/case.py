@@ -38,6 +38,8 @@ LOGIT_SHIFTS = (100, -110)
 GROUP_SIZES = (USUAL_GROUP, 64, 128, WHOLE_ROW)
 BACKWARD_FLAGS = ("backward", "base_gradients", "strided_gradient")
 FORWARD_ONLY = ("relations", "fp8_activations", "input_quantization", "padded_tokens", "shared_factors")
+FROM_AN_ADAPTER = ("hidden", "intermediate", "experts", "activation")  # the fields that such files must fit
+FROM_A_CHECKPOINT = (*FROM_AN_ADAPTER, "top_k", "weight_format", "group_size", "zero_points", "bias")
 RARELY = (False, False, False, False, True)
 
 _STAGE_NAME = re.compile(r"[a-z][\w-]{0,39}")

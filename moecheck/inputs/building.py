@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from moecheck.core.case import STAGES, Case
+from moecheck.core.case import FROM_A_CHECKPOINT, STAGES, Case
 from moecheck.core.dtypes import TORCH_DTYPES
 from moecheck.core.errors import InputError
 from moecheck.core.input_quantization import RULES
@@ -16,9 +16,6 @@ from moecheck.inputs.checkpoint import Checkpoint
 from moecheck.inputs.experts import StoredExperts
 from moecheck.inputs.generate import Adapt, assemble, generate, inputs
 from moecheck.inputs.saved import saved_problem
-
-_SIZES = ("hidden", "intermediate", "experts", "top_k")
-_FROM_THE_CHECKPOINT = (*_SIZES, "weight_format", "group_size", "zero_points", "activation", "bias")
 
 
 def build(case: Case, device: torch.device | str = "cpu") -> Problem:
@@ -32,7 +29,7 @@ def build(case: Case, device: torch.device | str = "cpu") -> Problem:
     device, dtype, source = torch.device(device), TORCH_DTYPES[case.dtype], case.source
     stored = StoredExperts.find(Checkpoint(source.model), source.layer)
     actual = stored.case(case.tokens)
-    for name in _FROM_THE_CHECKPOINT:
+    for name in FROM_A_CHECKPOINT:
         if getattr(case, name) != getattr(actual, name):
             raise InputError(f"{name} is {getattr(actual, name)} in {source.model}, not {getattr(case, name)}")
     if case.activation_parameters not in ((), actual.activation_parameters):

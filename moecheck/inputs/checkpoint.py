@@ -17,6 +17,7 @@ from moecheck.inputs.presets import PRESETS
 
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
 _MOST_JSON_BYTES = 2**27  # the index of the largest models is a tenth of that
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
 _LFS = b"version https://git-lfs"
 
 
@@ -40,9 +41,12 @@ class Checkpoint:
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
-        """The file of each tensor. A file that was named stands for the whole, unless it is no shard of it."""
+        """The file of each tensor. A file that was named stands for the whole, unless it is no shard of it.
+
+        As in transformers, a single file counts before an index, which an earlier save may have left behind.
+        """
         index, single = f"{self.WEIGHTS}.index.json", self._named or self.WEIGHTS
-        if self._find(index):
+        if (self._named or not self._find(single)) and self._find(index):
             files = self._json(index).get("weight_map")
             if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
                 raise InputError(f"{index} of {self.model} has no weight_map from tensors to files")
@@ -54,6 +58,13 @@ class Checkpoint:
             )
         with self._open(single) as file:
             return dict.fromkeys(file.keys(), single)
+
+    @property
+    def lack(self) -> str:
+        """Why some tensors cannot be seen; empty if all can."""
+        if not self._named or set(self.files.values()) != {self._named} or not _ONE_OF_SEVERAL.search(self._named):
+            return ""
+        return f"{self.model} is one shard of several, and no {self.WEIGHTS}.index.json names the others"
 
     def shape(self, name: str) -> tuple[int, ...]:
         with self._open(self._file_of(name)) as file:

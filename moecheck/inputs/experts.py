@@ -37,6 +37,8 @@ def _blocks(checkpoint: Checkpoint) -> dict[int, list[Block]]:
     check_family(LayerConfig.read(checkpoint, 0))
     if blocks := moe_blocks(checkpoint):
         return blocks
+    if checkpoint.lack:
+        raise InputError(f"{checkpoint.lack}. This one has no expert tensors")
     if other := next((name for name in checkpoint.files if "expert" in name), None):
         raise InputError(f"{checkpoint.model} has {other}, but no routed experts in the layers of a language model")
     raise InputError(f"{checkpoint.model} has no expert tensors: it is not a Mixture-of-Experts model")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from moecheck.core.errors import InputError
@@ -20,6 +20,7 @@ class LayerConfig:
     layer: int
     model_type: str
     settings: dict[str, Any]  # without those that are null
+    outer: dict[str, Any] = field(default_factory=dict)  # of the sections that hold the language model's
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, layer: int) -> "LayerConfig":
@@ -32,7 +33,8 @@ class LayerConfig:
             if re.fullmatch(f"0*{layer}", key):
                 settings |= _section(by_layer, key)
         settings = {key: value for key, value in settings.items() if value is not None}
-        return cls(checkpoint.model, layer, str(model_types[-1]) if model_types else "", settings)
+        outer = {key: value for each in sections[:-1] for key, value in each.items()}
+        return cls(checkpoint.model, layer, str(model_types[-1]) if model_types else "", settings, outer)
 
     @property
     def family(self) -> Family | None:

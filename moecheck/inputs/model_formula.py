@@ -9,7 +9,6 @@ from moecheck.core.formulas import ALL_ACTIVATIONS, UNGATED_SUFFIX
 from moecheck.inputs.model_config import LayerConfig
 from moecheck.inputs.model_families import FAMILIES, Family
 
-# The first that a config has counts.
 _ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function", "ffn_act_fn")
 _CURVES = {
     "silu": "silu",
@@ -31,8 +30,8 @@ _NAMED_PARAMETERS: dict[str, Mapping[str, tuple[str, float | None]]] = {
     "situ": {"gate_cap": ("activation_situ_beta", None), "up_cap": ("activation_situ_linear_beta", None)},
 }
 _BEARS_ON_FORMULA = re.compile(
-    r"swiglu_|situ_|^(mlp|moe|ffn|experts?|act|activation)_\w*(limit|clamp|clip|softcap|multiplier|sparsity)"
-    r"|expert_(output_)?norm|^(moe|experts?)_(hidden_)?act"
+    r"glu_|situ_|^(mlp|moe|ffn|experts?|act|activation|gate|up)_\w*(limit|clamp|clip|softcap|multiplier|sparsity)"
+    r"|expert_(output_)?norm|^(mlp|moe|ffn|experts?)_(\w+_)?act(ivation)?(_|$)|^(hidden_act|activation|clamp)_"
 )
 _OF_OTHER_PARTS = re.compile(r"share|router|dense|vision")
 
@@ -60,7 +59,7 @@ def read_activation(config: LayerConfig, gated: bool) -> Activation:
     if curve == "swiglu_oai":
         sources = {**sources, "beta": ("swiglu_beta", 1.0)}
         parameters["beta"] = config.number(*sources["beta"])
-    _refuse_other_keys(config, {key for key, _ in sources.values()})
+    _refuse_other_keys(config, curve, {*_ACTIVATION_KEYS, *(key for key, _ in sources.values())})
 
     if curve == "swiglu_step" and not parameters["limit"]:  # only some layers clamp
         return Activation("silu")
@@ -75,25 +74,36 @@ def read_activation(config: LayerConfig, gated: bool) -> Activation:
 
 def _curve(config: LayerConfig) -> str:
     family = config.family
-    key = next((key for key in _ACTIVATION_KEYS if key in config.settings), None)
-    if key is None:
+    curves = {key: _named_curve(config, key) for key in _ACTIVATION_KEYS if key in config.settings}
+    if not curves:
         if family is None:
             raise config.error(f"names no activation (hidden_act), and model_type {config.model_type!r} is not known")
         return family.activation.removesuffix(UNGATED_SUFFIX)
+    listed = " and ".join(f"{key} = {config.settings[key]!r:.60}" for key in curves)
+    curve, *others = set(curves.values())
+    if others:
+        raise config.error(f"has {listed}. Remove what the experts do not use")
+    if not family or not family.fixed:
+        return curve
+    if curve not in ("silu", family.activation):
+        raise config.error(f"has {listed}, but the experts of {config.model_type} use {family.activation}")
+    return family.activation
+
+
+def _named_curve(config: LayerConfig, key: str) -> str:
     named = config.settings[key]
     named = named.get("name", "silu") if isinstance(named, dict) else named
     if (curve := _CURVES.get(str(named).lower())) is None:
         raise config.error(f"has {key} = {named!r:.60}, which is not one of {', '.join(_CURVES)}")
-    if not family or not family.fixed:
-        return curve
-    if curve not in ("silu", family.activation):
-        raise config.error(f"has {key} = {named!r}, but the experts of {config.model_type} use {family.activation}")
-    return family.activation
+    return curve
 
 
-def _refuse_other_keys(config: LayerConfig, applied: set[str]) -> None:
-    for key in sorted(config.settings.keys() - applied):
-        if _BEARS_ON_FORMULA.search(key) and not _OF_OTHER_PARTS.search(key) and (value := config.of_layer(key)):
+def _refuse_other_keys(config: LayerConfig, curve: str, applied: set[str]) -> None:
+    for key in sorted((config.settings.keys() - applied) | (config.outer.keys() - config.settings.keys())):
+        if not _BEARS_ON_FORMULA.search(key) or _OF_OTHER_PARTS.search(key):
+            continue
+        value = config.of_layer(key) if key in config.settings else config.outer[key]
+        if value and _CURVES.get(str(value).lower()) != curve:
             raise config.error(
                 f"has {key} = {value!r:.60}, which may change the experts' formula. How model_type "
                 f"{config.model_type!r} applies it is not known"

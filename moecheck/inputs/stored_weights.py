@@ -111,6 +111,8 @@ def _nvfp4(weight: Tensor, scales: Tensor, parts: _Parts) -> Projection:
 def _from_compressed_integers(weight: Tensor, scales: Tensor, parts: _Parts, config: QuantizationConfig) -> Projection:
     """compressed-tensors' codes and zero points are signed, and get 2^(bits − 1) added where they are packed."""
     zeros, out = parts.optional("weight_zero_point"), weight.shape[1]
+    if zeros is None and (symmetric := config.of_weights("symmetric")) and not any(symmetric):
+        raise InputError("it has no weight_zero_point, and the quantization config has symmetric = false")
     if weight.dtype == torch.int32:
         inputs = int(parts.take("weight_shape").flatten()[-1])
         bits = _bits(weight.shape[2], inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, Literal
@@ -53,7 +54,8 @@ def plan(
     lora_b_layout: str | None = None,
 ) -> Plan:
     """The standard cases are resized to fit `supports`, as far as the pins let them. Those that it implies follow."""
-    preset, stage = find_preset(model) if model else None, supports.stage if supports else "layer"
+    preset = find_preset(model) if model and not os.path.isfile(os.path.join(model, "config.json")) else None
+    stage = supports.stage if supports else "layer"
     if (prompt is not None or (layers and not adapters)) and (preset or not model):
         raise InputError("--layer and --prompt need --model with a checkpoint: a folder or a hub id")
     if adapters and (not model or pins.slots is not None or pins.rank is not None):
@@ -178,11 +180,21 @@ def _from_checkpoint(
         if max(tokens, default=0) > length:
             raise InputError(f"the prompt has {length} tokens, fewer than the {max(tokens)} asked for")
         tokens = tokens or (length,)
-    chosen = _chosen_layers(layers, _adapted_layers(adapters) if adapters else moe_layers(checkpoint))
+    if layers == ALL_LAYERS and checkpoint.lack:
+        raise InputError(f"--layer all cannot be met: {checkpoint.lack}")
+    present = moe_layers(checkpoint)
+    available = _adapted_layers(adapters) if adapters else present
+    chosen, doubts = _chosen_layers(layers, available), []
+    if extra := [layer for layer in available if layer not in present]:
+        where = f"layer{'s' * (len(extra) > 1)} {', '.join(map(str, extra))}"
+        doubts.append(f"the adapter has experts in {where}, and {model} has none there: it may be for another model")
+        if set(extra) & set(chosen):
+            raise InputError(doubts[0])
     stored = [StoredExperts.find(checkpoint, layer) for layer in chosen]
     notes = [stored[0].describe()]
     if len(stored) > 1:
         notes.append(f"and the experts of layer{'s' * (len(stored) > 2)} {', '.join(map(str, chosen[1:]))}")
+    notes += doubts
     notes += dict.fromkeys(caveat for each in stored for caveat in each.caveats())
     inputs = "generated inputs" if prompt is None else "activations and routing captured from the prompt"
     notes.append(f"{inputs}{'; generated adapters' * (not adapters)}; routed experts only")
