@@ -22,11 +22,12 @@ from moecheck import (
     reference,
 )
 from moecheck.core.pins import Pins
-from moecheck.core.target import FunctionTarget
+from moecheck.core.target import FunctionTarget, PreparedTarget
 from moecheck.fuzz.faults.gradients import CORRECT, FAULTS, measuring
 from moecheck.fuzz.faults.gradients.trainer import Trainer
 from moecheck.fuzz.search.space import Space
 from moecheck.fuzz.search.steering import numbered_case
+from moecheck.harness.loading import as_target
 from moecheck.harness.run_case import run_case
 from moecheck.inputs.generate import backward_problem
 from moecheck.oracle.gradients import expect_gradients, sampling
@@ -190,6 +191,78 @@ def sets_its_gradient(p):
     own = p.x.detach().requires_grad_()
     own.register_hook(lambda gradient: setattr(p.x, "grad", gradient.clone()))
     return load_target("stock-linear")(replace(p, x=own))
+
+
+def reads_its_gradient(misread):
+    class Misread(torch.autograd.Function):
+        @staticmethod
+        def forward(_, output):
+            return output.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            return misread(gradient)
+
+    return lambda p: Misread.apply(load_target("stock-linear")(p))
+
+
+def assumes_dense_rows(gradient):
+    return gradient.as_strided(gradient.shape, (gradient.shape[1], 1)) if gradient.stride(1) == 1 else gradient
+
+
+def trains_only_with_x(p):
+    with torch.set_grad_enabled(p.x.requires_grad):
+        return load_target("stock-linear")(p)
+
+
+class PacksOnce:
+    def __init__(self, p):
+        self.packed = p.with_projections(lambda _, q: replace(q, lora_b=q.lora_b.clone())).projections
+
+    def set_adapters(self, p):
+        pass
+
+    def __call__(self, p):
+        return load_target("stock-linear")(p.with_projections(lambda name, _: self.packed[name]))
+
+
+@pytest.mark.parametrize(
+    ("target", "cause", "words"),
+    [
+        (reads_its_gradient(assumes_dense_rows), "gradient strides", "further apart than H"),
+        (reads_its_gradient(lambda g: g * all(g.stride())), "gradient strides", "strides of zero"),
+        (trains_only_with_x, "frozen inputs", "frozen. No gradient reached down.lora_b"),
+        (PreparedTarget(PacksOnce), "stale state", "as an optimizer does"),
+    ],
+)
+def test_what_only_a_training_loop_shows_is_caught(target, cause, words, device):
+    assert run_case(SMALL, as_target(target), device).status == "pass"
+    result = run_case(replace(SMALL, calls=(7,)), as_target(target), device)
+    assert (result.status, result.signature) == ("fail", cause)
+    with pytest.raises(AssertionError, match=words):
+        assert_gradients(target, build(SMALL, device))
+
+
+def test_a_models_layer_goes_through_a_training_loop_on_few_tokens():
+    cases = plan(Pins.of(backward=True, tokens=8192), "cpu", "olmoe").cases
+    assert [(case.tokens, case.calls) for case in cases] == [(8192, ()), (9, (9,))]
+
+
+def test_the_grad_of_one_a_for_gate_and_up_counts_once():
+    b = problem(replace(SMALL, shared_a=True))
+    found = found_by(Trainer, b)
+    p = replace(b.layer, up=replace(b.layer.up, lora_a=b.layer.gate.lora_a), shared_a=False)
+    whole = found["gate.lora_a"].float() + found["up.lora_a"]
+    assert judge_gradients(p, b.grad_output, found)
+    assert judge_gradients(p, b.grad_output, found | {"gate.lora_a": whole, "up.lora_a": whole})
+    assert judge_gradients(p, b.grad_output, found | {"up.lora_a": found["gate.lora_a"]}).status == "fail"
+
+
+def test_an_adapter_on_down_alone_is_not_taken_for_an_untrained_one():
+    def emptied(name, q):
+        return q if name == "down" else replace(q, lora_a=q.lora_a * 0, lora_b=q.lora_b * 0)
+
+    assert_gradients(load_target("stock-linear"), build(SMALL).with_projections(emptied))
 
 
 @pytest.mark.parametrize(

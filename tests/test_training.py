@@ -77,11 +77,11 @@ def test_the_backward_pass_compiles_and_fits(arch, weight_format, dtype, load):
         assert all("wgmma.mma_async" in assembly(each) for each in matmuls)
 
 
-def adapted(family, device):
+def adapted(family, device, more=()):
     torch.manual_seed(0)
     config = small_models.CONFIGS[family]()
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    names = ["experts.gate_up_proj", "experts.down_proj"]
+    names = ["experts.gate_up_proj", "experts.down_proj", *more]
     return peft.get_peft_model(
         model, peft.LoraConfig(r=4, lora_alpha=8, target_modules=[], target_parameters=names)
     ).to(device)
@@ -114,6 +114,16 @@ def test_a_patched_model_trains_as_pefts_own_and_saves_the_same_file(family, dev
         model.save_pretrained(tmp_path / name)
     files = [load_file(tmp_path / name / "adapter_model.safetensors") for name in ("own", "patched")]
     torch.testing.assert_close(*files, rtol=1e-2, atol=1e-5)
+
+
+def test_what_the_patched_layer_would_pass_by_is_refused():
+    with pytest.raises(Unsupported, match="an adapter on another parameter"):
+        optimized.patch_experts(adapted("gpt-oss", "cpu", ["experts.down_proj_bias"]))
+    model = adapted("qwen3", "cpu")
+    first = model.get_submodule(optimized.patch_experts(model)[0])
+    first.get_base_layer().register_forward_hook(lambda *_: None)
+    with pytest.raises(Unsupported, match="have got hooks"):
+        model(input_ids=torch.tensor([[1]]))
 
 
 def test_experts_that_the_layer_cannot_run_are_named_and_none_is_changed():

@@ -42,15 +42,17 @@ def assert_gradients(
 ) -> None:
     """Raise `AssertionError` unless the target's output for `problem` passes, and its gradients along a seeded one.
 
-    The target gets copies of the tensors. `precision` stands in place of its own contract.
+    The target gets copies of the tensors, and a second call with the tokens in reverse order. `precision` stands in
+    place of its own contract.
     """
     __tracebackhide__ = True
     given: Any = as_target(target)
     target = replace(given, precision=precision or given.precision)
     incoming = torch.randn(problem.x.shape, generator=torch.Generator().manual_seed(0)).to(problem.x.device)
     b = BackwardProblem(problem.map(torch.Tensor.detach), incoming.to(problem.x.dtype), base_gradients)
+    backwards = torch.arange(problem.tokens - 1, -1, -1, device=problem.x.device)
     try:
-        verdict = BackwardCalls([b], problem.x.device).run(target, accumulates=True)
+        verdict = BackwardCalls([b, replace(b, layer=b.layer.select(backwards))], problem.x.device).run(target)
     except Ended as ended:
         raise AssertionError(f"{ended.status}: {ended.reason}") from None
     if not verdict:

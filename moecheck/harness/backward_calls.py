@@ -14,6 +14,7 @@ from moecheck.core.precision import Precision
 from moecheck.core.target import FunctionTarget, Layer, Target
 from moecheck.harness.calling import Clock, Ended, in_target, kept, require_intact
 from moecheck.harness.digest import digest, joined
+from moecheck.harness.further_passes import further_passes
 from moecheck.harness.guards import Guarded
 from moecheck.oracle import Verdict
 from moecheck.oracle.gradients import expect_gradients
@@ -43,7 +44,9 @@ class BackwardCalls:
     detail: Detail = "cause"
     _expected: dict[tuple[BackwardProblem, Precision], tuple[Any, Any]] = field(default_factory=dict, init=False)
 
-    def run(self, target: Target, accumulates: bool) -> Verdict:
+    def run(self, target: Target) -> Verdict:
+        """With several calls, the further passes of a training loop follow."""
+        accumulates = len(self.calls) > 1
         layer, guards = self._prepared(target, self.calls)
         outcomes, verdicts = self._passes(layer, guards), []
         for number, (b, outcome) in enumerate(zip(self.calls, outcomes, strict=True)):
@@ -54,6 +57,8 @@ class BackwardCalls:
         if self.device.type == "cuda" or target.deterministic or accumulates:
             if (later := self._repeated(target, layer, guards[0], outcomes[0], accumulates)) is not None:
                 return later
+        if accumulates and (later := self._further(target, layer, guards[0], outcomes[0])) is not None:
+            return later
         return replace(nearest(verdicts), digest=joined(each.digest for each in outcomes))
 
     def _repeated(
@@ -68,8 +73,8 @@ class BackwardCalls:
         if not accumulates:
             return None
         # A pass on the negated gradient takes as much away again. Such a sum cancels, and so is not rounded.
-        guarded.problem = replace(guarded.problem, grad_output=-guarded.problem.grad_output)
-        (total,) = self._passes(layer, [guarded], clears=False)
+        with _giving(guarded, replace(guarded.problem, grad_output=-guarded.problem.grad_output)):
+            (total,) = self._passes(layer, [guarded], clears=False)
         taken = {
             name: None if before is None or (after := total.gradients[name]) is None else before - after
             for name, before in again.gradients.items()
@@ -78,6 +83,24 @@ class BackwardCalls:
             return None
         reason = f"One pass is right, but not the sum of two. {other.reason.removesuffix(other.explanation).strip()}"
         return replace(other, reason=f"{reason} {_NOT_ADDED}", cause="not accumulated", explanation=_NOT_ADDED)
+
+    def _further(
+        self, target: Target, layer: Layer, guarded: Guarded[BackwardProblem], first: _Outcome
+    ) -> Verdict | None:
+        for each in further_passes(self.calls[0], guarded):
+            if each.new_adapters:
+                with self._in_target():
+                    layer.set_adapters(each.given.layer)
+            with _giving(guarded, each.given):
+                (outcome,) = self._passes(layer, [guarded])
+            outcome.gradients.update({name: first.gradients[name] for name in each.frozen})
+            if each.judged_as is self.calls[0] and outcome.digest == first.digest:
+                continue
+            if (other := self._judged(target, each.judged_as, outcome)).status == "fail":
+                symptom = other.reason.removesuffix(other.explanation).strip()
+                reason = f"The first pass was right, but not one {each.name}. {symptom} {each.explanation}"
+                return replace(other, reason=reason, cause=each.cause, explanation=each.explanation, looser_contract="")
+        return None
 
     def _prepared(self, target: Target, calls: list[BackwardProblem]) -> tuple[Layer, list[Guarded[BackwardProblem]]]:
         """All calls get the first's weights and adapters, since the layer may hold on to those."""
@@ -118,9 +141,10 @@ class BackwardCalls:
 
     def _judged(self, target: Target, b: BackwardProblem, outcome: _Outcome) -> Verdict:
         key, diagnose = (b, target.precision), self.detail != "status"
-        if key not in self._expected:
-            self._expected[key] = expect_any_size(b.layer, target.precision), expect_gradients(b, target.precision)
-        of_output, of_gradients = self._expected[key]
+        expected = self._expected if b in self.calls else {}  # the truth of a further pass serves once
+        if key not in expected:
+            expected[key] = expect_any_size(b.layer, target.precision), expect_gradients(b, target.precision)
+        of_output, of_gradients = expected[key]
         forward = of_output.judge(outcome.output, diagnose=diagnose, all_witnesses=self.detail == "figures")
         if forward.status == "fail":
             return replace(forward, reason=f"The forward pass is wrong. {forward.reason}")
@@ -137,6 +161,15 @@ class BackwardCalls:
                 reason = f"{reason.removesuffix(failure.explanation).strip()} {_OVERWRITTEN}"
                 return replace(failure, reason=reason, cause="stale state", explanation=_OVERWRITTEN)
         return failure
+
+
+@contextlib.contextmanager
+def _giving(guarded: Guarded[BackwardProblem], problem: BackwardProblem) -> Iterator[None]:
+    before, guarded.problem = guarded.problem, problem
+    try:
+        yield
+    finally:
+        guarded.problem = before
 
 
 def nearest(verdicts: list[Verdict]) -> Verdict:

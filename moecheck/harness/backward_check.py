@@ -34,7 +34,7 @@ class BackwardCheck:
     def run(self, target: Target) -> Verdict:
         verdicts = []
         for rank, calls in enumerate(self._ranks):
-            verdicts.append(verdict := calls.run(target, accumulates=bool(self.case.calls)))
+            verdicts.append(verdict := calls.run(target))
             if verdict.status == "fail" and self.case.split:
                 where = describe_rank(self.problem.experts, self.case.split, rank)
                 return replace(verdict, reason=f"{where}: {verdict.reason}")

@@ -93,13 +93,32 @@ class Guarded(Generic[_Problem]):
         self._copies: list[tuple[Tensor, Tensor, Tensor]] = []
         self._names = {id(tensor): name for name, tensor in named_tensors(original)}
         self.problem = map_tensors(original, self._guard)
-        if device.type == "cuda":  # the target may read them on any stream
-            torch.cuda.synchronize(device)
+        self._wait()
 
     def _guard(self, tensor: Tensor) -> Tensor:
         self.home = tensor.device
         self._copies.append((tensor, *banded(tensor, self.device)))
         return self._copies[-1][1]
+
+    def add(self, name: str, tensor: Tensor) -> Tensor:
+        """A banded copy of one more input."""
+        self._names[id(tensor)] = name
+        copy = self._guard(tensor)
+        self._wait()
+        return copy
+
+    @torch.no_grad()
+    def scale(self, copy: Tensor, factor: float) -> None:
+        """Multiply one of the target's tensors in place, which then does not count as damage."""
+        at = next(at for at, (_, each, _) in enumerate(self._copies) if each is copy)
+        original, _, buffer = self._copies[at]
+        scaled = banded(original)[0].mul_(factor)
+        self._names[id(scaled)], self._copies[at] = self._names[id(original)], (scaled, copy.copy_(scaled), buffer)
+        self._wait()
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":  # the target may read them on any stream
+            torch.cuda.synchronize(self.device)
 
     def damage(self) -> tuple[str, str] | None:
         """The cause and a sentence, if the target wrote where it must not."""

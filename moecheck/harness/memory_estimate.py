@@ -93,7 +93,8 @@ def _gradient_bytes(case: Case, T: int, device_type: str, ranks: int) -> int:
     decoded = 5 * min(WITNESSES * H * I, max(BUDGET_ELEMENTS[device_type], WITNESSES**2 * width))
     grams = 8 * WITNESSES**2 * min(T, MOST_WITNESSED, affordable // (k * width))
     item = 4 if device_type == "cpu" and case.dtype != "float32" else 8
-    return 8 * (2 + (ranks + len(case.calls))) * leaves + max(8 * exact, item * (witnesses + max(decoded, grams)))
+    truths = ranks + len(case.calls) + 2 * bool(case.calls)  # a further pass has its own, and other adapters
+    return 8 * (2 + truths) * leaves + max(8 * exact, item * (witnesses + max(decoded, grams)))
 
 
 def _rows_a_token(case: Case) -> int:

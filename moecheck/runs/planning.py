@@ -26,6 +26,7 @@ ALL_LAYERS: Final = "all"
 Layers = tuple[int, ...] | Literal["all"]
 
 _MODEL_TOKENS = {"cpu": (1, 4), "cuda": (1, 16, 1024)}
+_TRAINING_TOKENS = 9
 _MODEL_RANKS = (16,) * 6
 _OF_GROUPS = ("group_size", "zero_points")
 _CHANGE_A_PROBE = ("activation", "top_k", "weight_format", "input_quantization", *_OF_GROUPS)
@@ -82,6 +83,10 @@ def plan(
         files = [AdapterFile(path, 0, lora_a_side, lora_b_layout) for path in adapters]
         base = _with_files(base, files, layers, more_tokens=not pins.tokens and prompt is None)
     cases = dict.fromkeys(each for case in base.cases for each in _pinned(case, pins, stage))
+    if pins.backward and not pins.splits:  # a training loop's further passes, on few tokens
+        most = max(cases, key=lambda case: case.tokens)
+        few = min(most.tokens, _TRAINING_TOKENS)
+        cases[replace(most, tokens=few, calls=(few,))] = None
     if supports:
         cases = dict.fromkeys(_on_model(case, supports, pins, base.input_rule) for case in cases)
     other_rules = {case.input_quantization for case in cases if case.source} - {UNQUANTIZED, base.input_rule}

@@ -79,9 +79,9 @@ _BACKWARD_CASES = (
     Case(20, 48, 48, 4, 2, "float16", ranks=(48, 8)),
     # A weight's gradient sums over an expert's tokens: many tiles of them beside experts with none.
     Case(271, 32, 32, 6, 2, "float16", ranks=(8,), assignment="single", routing="sparse"),
-    # The gradient that `output.sum()` or a transpose sends back is not contiguous.
+    # The gradient that a transpose sends back is not contiguous.
     Case(9, 64, 32, 4, 2, ranks=(4,), backward=True, strided_gradient=True),
-    # A second call of the same size before the first one's backward pass; tensor parallelism.
+    # A second call of the same size before the first one's backward pass, and further passes; tensor parallelism.
     Case(9, 64, 32, 4, 2, ranks=(4,), calls=(9,)),
     Case(9, 32, 64, 4, 2, bias=True, ranks=(4,), split=Split(tp=2)),
 )

@@ -58,6 +58,8 @@ def _checked_activation(name: str, module: Any) -> Activation:
     weights = [getattr(experts, each) for each in _weight_names(experts)]
     known = {*_weight_names(experts), *(f"{each}_bias" for each in _weight_names(experts))}
     obstacles = {
+        "has an adapter on another parameter than its weights": wrappers.keys() - set(_weight_names(experts)),
+        "is among PEFT's modules_to_save": hasattr(experts, "modules_to_save"),
         "has quantized weights, or tensors beside weights and biases": experts.state_dict().keys() - known
         or any(each.dtype not in TORCH_DTYPES.values() or type(each.data) is not Tensor for each in weights),
         "has base weights that train; freeze them, as PEFT does": any(p.requires_grad for p in experts.parameters()),
@@ -97,6 +99,8 @@ def _forward(module: Any, f: Activation, hidden_states: Tensor, *args: Tensor, *
     wrappers, experts = _wrappers_and_base(module)
     if torch.nn.utils.parametrize.is_parametrized(experts):
         raise Unsupported("PEFT has wrapped these experts since they were patched: call patch_experts again")
+    if experts is not module and (experts._forward_pre_hooks or experts._forward_hooks):
+        raise Unsupported("these experts have got hooks since `patch_experts`, which its layer would pass by")
     first, second = (_projections(experts, name, wrappers.get(name)) for name in _weight_names(experts))
     gate, up, down = first[0] if experts.has_gate else None, first[-1], second[0]
     x = hidden_states.flatten(0, -2).to(down.weight.dtype)

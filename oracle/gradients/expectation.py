@@ -34,10 +34,19 @@ def judge_gradients(
     if not isinstance(found, Mapping):
         raise InputError(f"the gradients must be a dict from names such as up.lora_a; got a {type(found).__name__}")
     has_base = any(str(name).endswith((".weight", ".bias")) for name in found)
+    if problem.gate is not None and problem.gate.lora_a is not None and problem.gate.lora_a is problem.up.lora_a:
+        problem, found = replace(problem, shared_a=True), _counted_once(found)
     b = BackwardProblem(problem, grad_output, has_base)
     if strangers := sorted(map(str, found.keys() - b.leaves.keys())):
         raise InputError(f"{strangers[0]!r:.60} is none of the problem's {', '.join(b.leaves)}")
     return expect_gradients(b, precision).judge(found)
+
+
+def _counted_once(found: Gradients) -> Gradients:
+    """The `grad` of a tensor that is the A of both gate and up may be given under both names."""
+    of_gate, of_up = found.get("gate.lora_a"), found.get("up.lora_a")
+    is_repeated = isinstance(of_gate, Tensor) and _is_like(of_up, of_gate) and torch.equal(of_gate, of_up)  # type: ignore[arg-type]
+    return {**found, "up.lora_a": None} if is_repeated else found
 
 
 @torch.inference_mode(False)
@@ -115,9 +124,11 @@ class GradientExpectation:
 
     @property
     def _has_b_of_zeros(self) -> bool:
-        """As at the first step of training."""
-        factors = ((name, leaf) for name, leaf in self.problem.leaves.items() if name.endswith("lora_b"))
-        return any(self.owed[name].any() and not leaf.any() for name, leaf in factors)
+        """As at the first step of training. A projection whose A is zero too has no adapter, beside others that do."""
+        leaves = self.problem.leaves
+        used = [name for name in leaves if name.endswith("lora_b") and self.owed[name].any()]
+        adapted = [name for name in used if leaves[name.replace("lora_b", "lora_a")].any()] or used
+        return any(not leaves[name].any() for name in adapted)
 
     @functools.cached_property
     def _sample(self) -> tuple[Selection, dict[str, Limits]]:

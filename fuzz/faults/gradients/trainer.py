@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.activation import Activation
+from moecheck.core.backward import OF_TOKENS
 from moecheck.core.formulas import ALL_ACTIVATIONS
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem, Projection
@@ -101,7 +102,7 @@ class Trainer:
 
     def backward(self, p: Problem, kept: list[Saved], grad_output: Tensor, names: tuple[str, ...]) -> dict[str, Any]:
         tensors = p.named_tensors()
-        sums = {name: self.new_sum(name, tensors[name]) for name in names}
+        sums = {name: self.new_sum(name, tensors[name]) for name in (*names, *OF_TOKENS)}
         for group, saved in zip(self.groups(p), kept, strict=True):
             self.group_back(p, group, self.restored(p, group, saved), self.incoming(grad_output, group), sums)
         return {name: self.finished(p, name, sums).to(tensors[name].dtype) for name in names}
