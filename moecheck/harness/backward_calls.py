@@ -52,7 +52,10 @@ class BackwardCalls:
         for number, (b, outcome) in enumerate(zip(self.calls, outcomes, strict=True)):
             verdicts.append(self._judged(target, b, outcome))
             if verdicts[-1].status == "fail":
-                failure = self._among_calls(verdicts[-1], target, number) if self.calls[1:] else verdicts[-1]
+                failure = verdicts[-1]
+                if accumulates:
+                    failure = replace(failure, reason=f"In call {number + 1} of {len(self.calls)}: {failure.reason}")
+                    failure = self._blamed(failure, target, b, "stale state", _OVERWRITTEN)
                 return replace(failure, digest=outcome.digest)
         if self.device.type == "cuda" or target.deterministic or accumulates:
             if (later := self._repeated(target, layer, guards[0], outcomes[0], accumulates)) is not None:
@@ -97,9 +100,8 @@ class BackwardCalls:
             if each.judged_as is self.calls[0] and outcome.digest == first.digest:
                 continue
             if (other := self._judged(target, each.judged_as, outcome)).status == "fail":
-                symptom = other.reason.removesuffix(other.explanation).strip()
-                reason = f"The first pass was right, but not one {each.name}. {symptom} {each.explanation}"
-                return replace(other, reason=reason, cause=each.cause, explanation=each.explanation, looser_contract="")
+                failure = replace(other, reason=f"The first pass was right, but not one {each.name}. {other.reason}")
+                return self._blamed(failure, target, each.judged_as, each.cause, each.explanation)
         return None
 
     def _prepared(self, target: Target, calls: list[BackwardProblem]) -> tuple[Layer, list[Guarded[BackwardProblem]]]:
@@ -153,13 +155,13 @@ class BackwardCalls:
             return backward
         return replace(nearest([forward, backward]), accuracy=forward.accuracy, profile=forward.profile)
 
-    def _among_calls(self, failure: Verdict, target: Target, number: int) -> Verdict:
-        reason, b = f"In call {number + 1} of {len(self.calls)}: {failure.reason}", self.calls[number]
-        failure = replace(failure, reason=reason, looser_contract="")
+    def _blamed(self, failure: Verdict, target: Target, b: BackwardProblem, cause: str, explanation: str) -> Verdict:
+        """With that cause, if a new layer gets `b` right in a pass of its own."""
+        failure = replace(failure, looser_contract="")
         with contextlib.suppress(Ended):  # the failure stands, whatever becomes of its diagnosis
             if self._judged(target, b, self._passes(*self._prepared(target, [b]))[0]).status != "fail":
-                reason = f"{reason.removesuffix(failure.explanation).strip()} {_OVERWRITTEN}"
-                return replace(failure, reason=reason, cause="stale state", explanation=_OVERWRITTEN)
+                reason = f"{failure.reason.removesuffix(failure.explanation).strip()} {explanation}"
+                return replace(failure, reason=reason, cause=cause, explanation=explanation)
         return failure
 
 

@@ -204,7 +204,7 @@ class FactorGradientTransposed(Trainer):
         return sums[name].mT if is_square else sums[name]
 
 
-@planted("layout", "")
+@planted("layout", "", "gradient strides")
 class IncomingTakenAsContiguous(Trainer):
     """The kernel is given the incoming gradient's address, and not its strides."""
 
