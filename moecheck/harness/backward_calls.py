@@ -44,28 +44,31 @@ class BackwardCalls:
     detail: Detail = "cause"
     _expected: dict[tuple[BackwardProblem, Precision], tuple[Any, Any]] = field(default_factory=dict, init=False)
 
-    def run(self, target: Target) -> Verdict:
+    @property
+    def _is_a_loop(self) -> bool:
         """With several calls, the further passes of a training loop follow."""
-        accumulates = len(self.calls) > 1
+        return len(self.calls) > 1
+
+    def run(self, target: Target) -> Verdict:
         layer, guards = self._prepared(target, self.calls)
         outcomes, verdicts = self._passes(layer, guards), []
         for number, (b, outcome) in enumerate(zip(self.calls, outcomes, strict=True)):
             verdicts.append(self._judged(target, b, outcome))
             if verdicts[-1].status == "fail":
                 failure = verdicts[-1]
-                if accumulates:
+                if self._is_a_loop:
                     failure = replace(failure, reason=f"In call {number + 1} of {len(self.calls)}: {failure.reason}")
                     failure = self._blamed(failure, target, b, "stale state", _OVERWRITTEN)
                 return replace(failure, digest=outcome.digest)
-        if self.device.type == "cuda" or target.deterministic or accumulates:
-            if (later := self._repeated(target, layer, guards[0], outcomes[0], accumulates)) is not None:
+        if self.device.type == "cuda" or target.deterministic or self._is_a_loop:
+            if (later := self._repeated(target, layer, guards[0], outcomes[0])) is not None:
                 return later
-        if accumulates and (later := self._further(target, layer, guards[0], outcomes[0])) is not None:
+        if self._is_a_loop and (later := self._further(target, layer, guards[0], outcomes[0])) is not None:
             return later
         return replace(nearest(verdicts), digest=joined(each.digest for each in outcomes))
 
     def _repeated(
-        self, target: Target, layer: Layer, guarded: Guarded[BackwardProblem], first: _Outcome, accumulates: bool
+        self, target: Target, layer: Layer, guarded: Guarded[BackwardProblem], first: _Outcome
     ) -> Verdict | None:
         b, (again,) = self.calls[0], self._passes(layer, [guarded])
         if again.digest != first.digest:
@@ -73,7 +76,7 @@ class BackwardCalls:
                 return replace(other, reason=f"The first call was right, but not a repeat of it. {other.reason}")
             if target.deterministic:
                 raise Ended("fail", "The target promises equal bits, but a repeat changed some.", "not repeatable")
-        if not accumulates:
+        if not self._is_a_loop:
             return None
         # A pass on the negated gradient takes as much away again. Such a sum cancels, and so is not rounded.
         with _giving(guarded, replace(guarded.problem, grad_output=-guarded.problem.grad_output)):

@@ -44,13 +44,13 @@ def further_calls(p: Problem, first_output: Tensor, one_adapter: bool = False) -
             "NaN spreads",
         )
     if p.rank:
-        other = _with_adapters(p, lambda a, b: (a.flip(3), -b))
+        other = with_factors(p, lambda a, b: (a.flip(3), -b))
         yield Call("with other adapters", other, other)
         base = p.without_adapters()
         if not one_adapter:
             idle = replace(p, token_slot=base.token_slot)
             yield Call("in which no token takes an adapter", idle, base, truth="base")
-        zero = _with_adapters(p, lambda a, b: (a, torch.zeros_like(b)))
+        zero = with_factors(p, lambda a, b: (a, torch.zeros_like(b)))
         yield Call("with adapters of zeros, which must equal the base model", zero, base, truth="base")
 
 
@@ -58,11 +58,11 @@ def _slots_rotated(p: Problem) -> Problem:
     if not p.slots:
         return p
     slots = torch.where(p.token_slot >= 0, (p.token_slot + 1) % p.slots, -1)
-    moved = _with_adapters(p, lambda a, b: (a.roll(1, 0), b.roll(1, 0)))
+    moved = with_factors(p, lambda a, b: (a.roll(1, 0), b.roll(1, 0)))
     return replace(moved, token_slot=slots, slot_enabled=p.slot_enabled.roll(1))
 
 
-def _with_adapters(p: Problem, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Problem:
+def with_factors(p: Problem, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Problem:
     def changed(_: str, q: Projection) -> Projection:
         if q.lora_a is None or q.lora_b is None:
             return q

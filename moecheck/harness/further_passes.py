@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moecheck.core.backward import OF_TOKENS, BackwardProblem
-from moecheck.core.problem import Projection
+from moecheck.harness.further_calls import with_factors
 from moecheck.harness.guards import Guarded
 from moecheck.inputs.generate import strided
 
@@ -47,13 +47,5 @@ def further_passes(b: BackwardProblem, guarded: Guarded[BackwardProblem]) -> Ite
         for name, factor in factors.items():
             guarded.scale(own.leaves[name], factor)
         name = "after A and B were changed in place, as an optimizer does"
-        yield Pass(name, own, _stepped(b), "stale state", _OLD_COPY, new_adapters=True)
-
-
-def _stepped(b: BackwardProblem) -> BackwardProblem:
-    def changed(_: str, q: Projection) -> Projection:
-        if q.lora_a is None or q.lora_b is None:
-            return q
-        return replace(q, lora_a=_STEP["lora_a"] * q.lora_a, lora_b=_STEP["lora_b"] * q.lora_b)
-
-    return replace(b, layer=b.layer.with_projections(changed))
+        stepped = with_factors(b.layer, lambda lora_a, lora_b: (_STEP["lora_a"] * lora_a, _STEP["lora_b"] * lora_b))
+        yield Pass(name, own, replace(b, layer=stepped), "stale state", _OLD_COPY, new_adapters=True)

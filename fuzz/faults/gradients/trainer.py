@@ -102,7 +102,7 @@ class Trainer:
 
     def backward(self, p: Problem, kept: list[Saved], grad_output: Tensor, names: tuple[str, ...]) -> dict[str, Any]:
         tensors = p.named_tensors()
-        sums = {name: self.new_sum(name, tensors[name]) for name in (*names, *OF_TOKENS)}
+        sums = {name: self.new_sum(name, tensors[name]) for name in dict.fromkeys((*names, *OF_TOKENS))}
         for group, saved in zip(self.groups(p), kept, strict=True):
             self.group_back(p, group, self.restored(p, group, saved), self.incoming(grad_output, group), sums)
         return {name: self.finished(p, name, sums).to(tensors[name].dtype) for name in names}
