@@ -215,6 +215,7 @@ def test_an_unknown_family_is_read_by_its_tensors_and_the_assumption_is_said(mix
         ({"model_type": "next", "expert_output_norm": True}, "expert_output_norm = True"),
         ({"clamp_limit": 7}, "clamp_limit = 7, which may change"),
         ({"ffn_activation": "gelu"}, "ffn_activation = 'gelu', which may change"),
+        ({"moe_actfn": "gelu"}, "moe_actfn = 'gelu', which may change"),
         ({"hidden_activation": "gelu"}, "hidden_activation = 'gelu' and hidden_act = 'silu'"),
         ({"hidden_act": "xielu"}, "hidden_act = 'xielu', which is not one of"),
         ({"hidden_act": "situ"}, "above 0 for activation_situ_beta"),

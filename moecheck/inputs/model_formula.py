@@ -31,7 +31,8 @@ _NAMED_PARAMETERS: dict[str, Mapping[str, tuple[str, float | None]]] = {
 }
 _BEARS_ON_FORMULA = re.compile(
     r"glu_|situ_|^(mlp|moe|ffn|experts?|act|activation|gate|up)_\w*(limit|clamp|clip|softcap|multiplier|sparsity)"
-    r"|expert_(output_)?norm|^(mlp|moe|ffn|experts?)_(\w+_)?act(ivation)?(_|$)|^(hidden_act|activation|clamp)_"
+    r"|expert_(output_)?norm|^(moe|experts?)_(hidden_)?act"
+    r"|^(mlp|moe|ffn|experts?)_(\w+_)?act(ivation)?(_|$)|^(hidden_act|activation|clamp)_"
 )
 _OF_OTHER_PARTS = re.compile(r"share|router|dense|vision")
 
