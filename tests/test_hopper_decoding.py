@@ -14,7 +14,7 @@ from tests.commands import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
-# In place of ptx.cuh. The two instructions work in double, and round once, to the nearest even number of 16 bits.
+# In place of ptx.cuh. The instructions work in double, and round once, to the nearest even number of 16 bits.
 INSTRUCTIONS = """
 #include <cmath>
 #define __device__
@@ -40,6 +40,10 @@ u32 rounded(double x) {
 #define BY_PAIR(op) rounded(value(a) op value(b)) | rounded(value(a >> 16) op value(b >> 16)) << 16
 u32 multiply_pairs(u32 a, u32 b) { return BY_PAIR(*); }
 u32 subtract_pairs(u32 a, u32 b) { return BY_PAIR(-); }
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  return rounded(value(a) * value(b) + value(c)) | rounded(value(a >> 16) * value(b >> 16) + value(c >> 16)) << 16;
+}
+u32 mask_and_set(u32 bits, u32 mask, u32 more) { return bits & mask | more; }
 """
 # It writes a step as plain weights are packed.
 DECODER = """
@@ -79,6 +83,12 @@ def with_every_scale(q):
     return replace(q, scales=codes.masked_fill(codes % 128 == 127, 0).byte().view(q.scales.dtype).view_as(q.scales))
 
 
+def with_scales_far_apart(q):
+    """Of INT4 in bfloat16: from 2⁻⁴⁰ to 2⁴⁰ times what they were, with negative and zero ones."""
+    places = torch.arange(q.scales.numel()).view_as(q.scales)
+    return replace(q, scales=(q.scales * 2.0 ** (places * 37 % 81 - 40) * (places % 5 - 2).sign()).to(q.scales.dtype))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     "storage",
@@ -95,13 +105,15 @@ def test_each_thread_decodes_the_weights_that_the_reference_does(storage, dtype,
     p = build(replace(Case(1, 160, 96, 2, 1, dtype), **storage))
     if p.up.format == "nvfp4":
         p = p.with_projections(lambda _, q: with_every_scale(q))
+    elif p.up.format == "int4" and dtype == "bfloat16":
+        p = p.with_projections(lambda _, q: with_scales_far_apart(q))
     for sides in ([p.gate, p.up], [p.down]):
         packed, affines = fragments.pack_weights(sides, p.x.dtype)
         weights = [q.dense(slice(None)) for q in sides]
         found = decoded(packed, fragments.layout_of(p.up), p.x.dtype, tmp_path).float().view(-1)
-        if affines is None:  # INT4's weights are rounded, and have no scale for the row
+        if p.up.format == "int4":
             weights = [each.to(p.x.dtype).float() for each in weights]
-        else:
+        if affines is not None:
             rows = affines[..., 0].permute(0, 1, 3, 2, 4)[:, :, None, :, :, None, None, :, None]
             found = found.view(*packed.shape[:2], -1, 2, 32, 4, 2, 2, 2) * rows
         wanted, is_real = (in_units(each) for each in (weights, [torch.ones_like(each) for each in weights]))

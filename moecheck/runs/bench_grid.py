@@ -79,7 +79,7 @@ class Contenders(NamedTuple):
 
 
 def contenders(named: Iterable[str], peers: dict[str, str], served_formats: Collection[str] = ()) -> Contenders:
-    """Those `named` must load. A peer is left out if it does not, and is timed with each of its tactics if it does.
+    """Those `named` must load. A peer is left out if it does not. Each is also timed with each of its tactics.
 
     For `served_formats`, each class that vLLM can be told to use is a peer too.
     """
@@ -100,9 +100,8 @@ def contenders(named: Iterable[str], peers: dict[str, str], served_formats: Coll
             targets[name] = load_target(wanted[name])
         except InputError as error:
             left_out[name] = str(error)
-            continue
-        tactics = getattr(targets[name], "tactics", ())
-        targets |= {f"{name} ({tactic})": with_tactic(targets[name], tactic) for tactic in tactics}
+    for name, target in list(targets.items()):
+        targets |= {f"{name} ({tactic})": with_tactic(target, tactic) for tactic in getattr(target, "tactics", ())}
     if stages := [name for name, each in targets.items() if each.supports.stage != "layer"]:
         raise InputError(f"bench times whole layers, and {stages[0]} is one stage")
     return Contenders(targets, left_out)

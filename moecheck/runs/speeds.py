@@ -22,7 +22,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Cell:
-    """The first entry is the subject, and the others are its peers."""
+    """The first entry is the subject, and the others are its tactics and its peers."""
 
     case: Case
     floor: float | None
@@ -33,17 +33,22 @@ class Cell:
         return next(iter(self.entries.values()))
 
     @property
+    def peers(self) -> list[Entry]:
+        subject, *others = self.entries
+        return [self.entries[name] for name in others if not name.startswith(f"{subject} (")]
+
+    @property
     def speedup(self) -> float | None:
         """Over the fastest peer that passed."""
-        own, *others = (each.microseconds for each in self.entries.values())
-        best = min(filter(None, others), default=None)
+        own = self.own.microseconds
+        best = min((each.microseconds for each in self.peers if each.microseconds), default=None)
         return best / own if own and best else None
 
     @property
     def workspace_ratio(self) -> float | None:
         """To the leanest peer that passed."""
-        own, *others = (each.workspace_bytes for each in self.entries.values())
-        least = min(filter(None, others), default=None)
+        own = self.own.workspace_bytes
+        least = min((each.workspace_bytes for each in self.peers if each.workspace_bytes), default=None)
         return own / least if own and least else None
 
     @property

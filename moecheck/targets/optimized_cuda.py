@@ -45,4 +45,5 @@ TARGET = PreparedTarget(
     deterministic=True,
     memory=functools.partial(estimate, cuda_formats=(*USUAL_FORMATS, "int4")),
     devices=("cuda",),
+    tactics={"batch-invariant": {"batch_invariant": True}},
 )

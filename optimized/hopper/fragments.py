@@ -6,6 +6,7 @@ Which rows those are is ours to choose, and a quad gets neighbours, so that resu
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -60,9 +61,12 @@ def pack_weights(sides: Sequence[Projection], dtype: torch.dtype) -> tuple[Tenso
     packed = sides[0].weight.new_empty(shape, dtype=torch.uint8)
     affines = packed.new_zeros(len(sides), E, N, 2, dtype=torch.float32)
     affines[..., 0] = 1
+    with_row_scales = {"mxfp4": _mxfp4, "nvfp4": _nvfp4}.get(layout)
+    if layout == "int4" and dtype == torch.bfloat16:
+        with_row_scales = _symmetric_int4
     for chunk in expert_chunks(E, packed[:1].nbytes):
-        if layout in ("mxfp4", "nvfp4"):
-            packed[chunk], affines[:, chunk, :, 0] = (_mxfp4 if layout == "mxfp4" else _nvfp4)(sides, chunk, dtype)
+        if with_row_scales:
+            packed[chunk], affines[:, chunk, :, 0] = with_row_scales(sides, chunk, dtype)
         elif layout == "fp8":
             packed[chunk] = _fp8(sides, chunk)
         elif layout != "plain":
@@ -73,7 +77,7 @@ def pack_weights(sides: Sequence[Projection], dtype: torch.dtype) -> tuple[Tenso
     for affine, q in zip(affines, sides, strict=True):
         if q.bias is not None:
             affine[..., 1] = q.bias
-    has_affines = layout in ("mxfp4", "nvfp4") or any(q.bias is not None for q in sides)
+    has_affines = with_row_scales or any(q.bias is not None for q in sides)
     return packed, _strips(list(affines)).contiguous() if has_affines else None
 
 
@@ -154,6 +158,24 @@ def _int4(sides: Sequence[Projection], chunk: slice) -> Tensor:
     words = codes[..., 0::2] | codes[..., 1::2] << 4
     groups = [[by_half(each) for q in sides if (each := getattr(q, name)) is not None] for name in ("scales", "zeros")]
     return _steps(words, *(_by_quad(each) for each in groups if each))
+
+
+def _symmetric_int4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The kernel takes a code as a subnormal, so a row's scales are moved up until its largest is just under 2¹²⁷."""
+    moved, row_scales = [], []
+    for q in sides:
+        assert q.scales is not None
+        scales = q.scales[chunk].double()
+        up_by = 127 - scales.abs().nan_to_num(0, 0).amax(2).frexp().exponent.clamp(-100, 120)
+        moved.append(replace(q, weight=q.weight[chunk], scales=(scales * _power_of_two(up_by)[..., None]).to(dtype)))
+        lowest_bit = 4 * (torch.arange(q.shape[1], device=scales.device) % 2) - 133
+        row_scales.append(_power_of_two(-lowest_bit - up_by))
+    return _int4(moved, slice(None)), torch.stack(row_scales)
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    """In float64, and exactly, which `pow` on a GPU is not."""
+    return (exponents.long() + 1023 << 52).view(torch.float64)
 
 
 def _by_word(codes: Sequence[Tensor]) -> Tensor:

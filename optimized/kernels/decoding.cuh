@@ -38,8 +38,19 @@ __device__ uint4 decode_floats(u32 word, u32 upper, u32 lower) {
 constexpr u32 OFFSET = FLOAT16 ? 0x6400 : 0x4300;
 __device__ uint4 decode_integers(u32 word, const u32* zeros, const u32* scales) {
   auto pair = [&](int nth) {
-    const u32 codes = (word >> 4 * nth & 0xF * BOTH) | OFFSET * BOTH;
+    const u32 codes = mask_and_set(word >> 4 * nth, 0xF * BOTH, OFFSET * BOTH);
     return multiply_pairs(subtract_pairs(codes, zeros[nth % 2]), scales[nth % 2]);
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// The same in half the instructions, for bfloat16 and a zero point of 8. A code in the low byte is itself times 2⁻¹³³, and
+// the stored scale makes up for that. Eight times a scale is exact, so one multiply-add rounds as the two steps above do.
+__device__ uint4 decode_symmetric(u32 word, const u32* scales) {
+  auto pair = [&](int nth) {
+    const int place = nth % 2 * 4;
+    const u32 codes = word >> nth / 2 * 8 & (0xF << place) * BOTH, minus_eight = (0x8000 | 8 << place) * BOTH;
+    return multiply_add_pairs(codes, scales[nth % 2], multiply_pairs(minus_eight, scales[nth % 2]));
   };
   return {pair(0), pair(1), pair(2), pair(3)};
 }
@@ -95,7 +106,9 @@ __device__ __forceinline__ void decode_half(uint4 (&a)[4], const Half& stored) {
     scales[row] = __byte_perm(row < 2 ? stored.scales.x : stored.scales.y, 0, row % 2 ? 0x3232 : 0x1010);
     zeros[row] = __byte_perm(stored.zeros, OFFSET, 0x5050 + 0x0101 * row);
   }
-  a[0] = decode_integers(words.x, zeros, scales), a[1] = decode_integers(words.y, zeros + 2, scales + 2);
-  a[2] = decode_integers(words.z, zeros, scales), a[3] = decode_integers(words.w, zeros + 2, scales + 2);
+  auto decode = [&](u32 word, int row) {
+    return WEIGHTS == INT4 && !FLOAT16 ? decode_symmetric(word, scales + row) : decode_integers(word, zeros + row, scales + row);
+  };
+  a[0] = decode(words.x, 0), a[1] = decode(words.y, 2), a[2] = decode(words.z, 0), a[3] = decode(words.w, 2);
 #endif
 }

@@ -22,11 +22,23 @@ __device__ u32 subtract_pairs(u32 a, u32 b) {
   asm("sub.rn." PAIRS " %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
   return difference;
 }
+__device__ u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 sum;
+  asm("fma.rn." PAIRS " %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
 // The larger magnitude of each two, with either sign. A NaN loses.
 __device__ u32 larger_sizes(u32 a, u32 b) {
   u32 larger;
   asm("max.xorsign.abs." PAIRS " %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
   return larger;
+}
+
+// `bits & mask | more`. Of two constants the compiler would make two instructions.
+__device__ u32 mask_and_set(u32 bits, u32 mask, u32 more) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(more));
+  return result;
 }
 
 // A kernel that was launched early runs beside the one before it, once all that one's thread blocks allow it.
