@@ -10,7 +10,8 @@ import json
 import multiprocessing
 import os
 import statistics
-import time
+import timeit
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,11 @@ def write(preset: Preset, layers: int, folder: Path) -> None:
         (adapter / "adapter_config.json").write_text(json.dumps(settings))
 
 
+def median_seconds(call: Callable[[], object]) -> float:
+    """The first round compiles, and does not count."""
+    return statistics.median(timeit.repeat(call, number=1, repeat=1 + ROUNDS)[1:])
+
+
 def measure(options: argparse.Namespace, with_plugin: bool) -> dict[str, Any]:
     """The engine is started as `audit` starts it, so its graphs also copy each MoE call's tensors."""
     os.environ[SETTING] = str(int(with_plugin))
@@ -106,12 +112,8 @@ def measure(options: argparse.Namespace, with_plugin: bool) -> dict[str, Any]:
 
     def seconds(tokens: int) -> float:
         sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False, seed=0)
-        times = []
-        for _ in range(1 + ROUNDS):
-            began = time.perf_counter()
-            llm.generate([{"prompt_token_ids": each} for each in ids], sampling, lora_request=requests, use_tqdm=False)
-            times.append(time.perf_counter() - began)
-        return statistics.median(times[1:])
+        prompts = [{"prompt_token_ids": each} for each in ids]
+        return median_seconds(lambda: llm.generate(prompts, sampling, lora_request=requests, use_tqdm=False))
 
     found = {"first token, ms": 1000 * seconds(1), "tokens a second": REQUESTS * options.new / seconds(options.new)}
     with watch(llm, checkpoint, adapters, calls=2) as seen:

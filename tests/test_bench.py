@@ -13,6 +13,7 @@ from moecheck.inputs.building import build
 from moecheck.runs import bench_grid
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, Entry, summary
+from moecheck.runs.tile_tables import borrowing
 from tests.commands import BAD
 
 
@@ -29,6 +30,20 @@ def test_the_summary_is_against_the_fastest_peer_that_passed_and_counts_what_is_
     assert all(words in adapted for words in ("with adapters: 2.00×", "2 of 3 cells", "from 1.00× to 4.00×"))
     assert base.startswith("without adapters: 0.90×")
     assert "from 0.25× to 1.11×" in workspace
+
+
+def test_a_tactic_of_the_subject_is_timed_and_is_no_peer():
+    assert list(bench_grid.contenders(["optimized-cuda"], {}).targets)[1] == "optimized-cuda (batch-invariant)"
+    own, tactic, peer = cell(1, 10, 5, 30).entries.values()
+    timed = replace(CELLS[0], entries={"a": own, "a (other)": tactic, "ab (other)": peer})
+    assert (timed.speedup, timed.workspace_ratio) == (3, 1 / 3)
+
+
+def test_an_h100_borrows_only_the_tables_that_an_engine_lacks_for_it():
+    name = borrowing("E={},device_name={}{}.json".format, ["E=8,device_name=NVIDIA_H100_80GB_HBM3.json"])
+    assert name(8, "NVIDIA_H100_80GB_HBM3", "_down") == "E=8,device_name=NVIDIA_H100_80GB_HBM3_down.json"
+    assert name(9, "NVIDIA_H100_80GB_HBM3", "") == "E=9,device_name=NVIDIA_H200.json"
+    assert name(9, "NVIDIA_L40S", "") == "E=9,device_name=NVIDIA_L40S.json"
 
 
 def test_each_format_has_its_own_lines():

@@ -11,7 +11,7 @@ from moecheck.fuzz.search.steering import case_of_scale
 from moecheck.optimized import MoELayer
 from moecheck.optimized.hopper import fragments, requirements
 from moecheck.optimized.hopper.combining import compile_combine
-from moecheck.optimized.hopper.compiling import NARROW, WIDE, WIDE_FP8, Variant, compile_experts
+from moecheck.optimized.hopper.compiling import NARROW, WIDE, WIDE_FP8, Shape, Variant, compile_experts
 from moecheck.optimized.hopper.planning import MAX_BINS, compile_plan
 from moecheck.optimized.hopper.small_batch import SmallBatch, compile_small_batch
 from moecheck.optimized.pairs_cuda import IndexTypes
@@ -187,6 +187,15 @@ def test_a_small_batch_is_right_and_gives_the_same_bits_every_time(case):
         assert judge(part, whole, precision)
         for tokens in (1, 3, 16):
             assert torch.equal(layer(part.select(slice(tokens)), shape), whole[:tokens])
+
+
+@hopper
+def test_a_stage_of_fp8_is_not_refilled_before_its_scales_are_read():
+    """With two thread blocks on an SM, one's stores hold up the other's loads from shared memory."""
+    p = build(Case(8192, 2048, 768, 32, 8, weight_format="fp8-block", input_quantization="fp8-group"), "cuda")
+    layer, crowded = MoELayer(p, kernels="cuda"), Shape(1, 64, 16, 2, read_once=False, team_registers=200, band=8)
+    wanted = layer(p)
+    assert all(torch.equal(layer(p, crowded), wanted) for _ in range(50))
 
 
 @hopper

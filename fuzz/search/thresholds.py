@@ -3,7 +3,7 @@
 from moecheck.core.case import Case
 
 _PAIRS = (8, 1024)  # the most of a small batch, and that one thread block sorts at a pair a thread
-_LOADS = (13, 16, 26, 96, 144, 160)  # mean pairs an expert past which a larger tile, or a second one, is taken
+_LOADS = (13, 16, 26, 96, 112, 144, 160)  # mean pairs an expert past which a larger tile, or a second one, is taken
 
 
 def dispatch_tokens(case: Case) -> tuple[int, ...]:

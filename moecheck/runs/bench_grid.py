@@ -10,6 +10,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.inputs.presets import require_preset
 from moecheck.runs.planning import plan
+from moecheck.runs.tile_tables import borrow_tables
 
 
 class Adapters(NamedTuple):
@@ -104,4 +105,5 @@ def contenders(named: Iterable[str], peers: dict[str, str], served_formats: Coll
         targets |= {f"{name} ({tactic})": with_tactic(target, tactic) for tactic in getattr(target, "tactics", ())}
     if stages := [name for name, each in targets.items() if each.supports.stage != "layer"]:
         raise InputError(f"bench times whole layers, and {stages[0]} is one stage")
+    borrow_tables()
     return Contenders(targets, left_out)

@@ -27,8 +27,11 @@ class Ceilings:
         return f"{self.bytes_per_second / 1e12:.2f} TB/s and {self.flops / 1e12:.0f} TFLOP/s"
 
     def floor(self, p: Problem) -> float:
-        """Microseconds: the larger of touching each needed byte once and doing the arithmetic."""
-        touched, operations = 2 * p.x.nbytes, 0
+        """Microseconds: the larger of touching each needed byte once and doing the arithmetic.
+
+        Inputs in 8 bits are multiplied at twice the rate.
+        """
+        touched, operations, rule = 2 * p.x.nbytes, 0, p.up.input_quantization
         ids, slots = reference.local_ids(p.topk_ids, p.expert_map), reference.token_slots(p.token_slot, p.slot_enabled)
         experts, adapters = ids[ids >= 0], (slots[:, None] * p.local_experts + ids)[(ids >= 0) & (slots[:, None] >= 0)]
         for name, q in p.projections.items():
@@ -37,4 +40,5 @@ class Ceilings:
             factors = q.rank * (N + K * (name != "up" or not (p.shared_a and p.gate)))
             touched += len(experts.unique()) * stored + len(adapters.unique()) * factors * p.x.element_size()
             operations += 2 * (len(experts) * N * K + len(adapters) * factors)
-        return 1e6 * max(touched / self.bytes_per_second, operations / self.flops)
+        has_8_bits = p.fp8_activations or (rule is not None and rule.codes != "fp4")
+        return 1e6 * max(touched / self.bytes_per_second, operations / (self.flops * (2 if has_8_bits else 1)))

@@ -64,7 +64,7 @@ def _room(weights: str) -> int:
 # Measured with benchmarks/shapes.py. All shapes give the same bits.
 NARROW = Shape(1, 32, 8, 2, read_once=True, team_registers=168)
 WIDE = Shape(2, 144, 16, 1, read_once=False, team_registers=208, band=8)
-WIDE_FP8 = Shape(2, 96, 16, 1, read_once=False, team_registers=216, band=8)  # a step needs sums of its own
+WIDE_FP8 = Shape(2, 112, 16, 1, read_once=False, team_registers=224, band=8)  # a step needs sums of its own
 NARROW_LOAD = 16
 
 

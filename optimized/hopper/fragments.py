@@ -167,7 +167,8 @@ def _symmetric_int4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtyp
         assert q.scales is not None
         scales = q.scales[chunk].double()
         up_by = 127 - scales.abs().nan_to_num(0, 0).amax(2).frexp().exponent.clamp(-100, 120)
-        moved.append(replace(q, weight=q.weight[chunk], scales=(scales * _power_of_two(up_by)[..., None]).to(dtype)))
+        scales = (scales * _power_of_two(up_by)[..., None]).to(dtype)
+        moved.append(replace(q, weight=q.weight[chunk], scales=scales, bias=None, lora_a=None, lora_b=None))
         lowest_bit = 4 * (torch.arange(q.shape[1], device=scales.device) % 2) - 133
         row_scales.append(_power_of_two(-lowest_bit - up_by))
     return _int4(moved, slice(None)), torch.stack(row_scales)

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
     Posting& posting = shared.postings[threadIdx.x];
     posting.posted.init(1), posting.computed.init(4 * TEAMS), posting.released.init(1 + GATHERERS / WARP);
   }
-  fence_for_async_reads();
+  fence_for_async_proxy();
   __syncthreads();
   await_previous_kernel();  // all above ran beside the plan
 

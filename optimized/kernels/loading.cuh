@@ -108,9 +108,10 @@ __device__ void stream_weights(const Arguments& args, Shared& shared) {
     auto adapter = [&](int nth) { return u64(posting.slots[nth]) * args.experts + tile.expert; };
 
     if (tile.job == SHRINK) {
-      const char* from = m.lora_a + (adapter(0) * m.a_steps * m.a_groups + tile.first) * GROUP_BYTES;
-      for (int i = 0; i < m.a_steps; ++i, from += m.a_groups * GROUP_BYTES)
-        step(lane == 0, 1, 0, from, tile.parts * GROUP_BYTES);
+      const char* from = m.lora_a + ((adapter(0) * m.a_steps + lane) * m.a_groups + tile.first) * GROUP_BYTES;
+      const int bytes = tile.parts * GROUP_BYTES, a_stage = tile.steps_a_stage();
+      for (int left = m.a_steps; left > 0; left -= a_stage, from += a_stage * m.a_groups * GROUP_BYTES)
+        step(lane < min(left, a_stage), min(left, a_stage), lane * bytes, from, bytes);
       continue;
     }
     const char* from = m.strip(tile.expert, tile.first + lane);
@@ -152,7 +153,19 @@ __device__ void gather_tokens(const Arguments& args, Shared& shared, int thread)
     await_count(args.plan.progress + tile.block, tile.input_needs);
     const char* in = tile.reads_codes() ? m.codes : reinterpret_cast<const char*>(m.in);
     const u32 row_bytes = (tile.reads_codes() ? 1 : 2) * m.inputs;
-    for (u32 offset = 16 * chunk, end = 128 * tile.steps(m); offset < end; offset += 128)
+    const u32 end = 128 * tile.steps(m);
+    if (const int a_stage = tile.steps_a_stage(); a_stage > 1) {
+      for (u32 offset = 16 * chunk; offset < end;)
+        step([&](u32 to) {
+#pragma unroll 1
+          for (const u32 last = min(end, offset + 128 * a_stage); offset < last; offset += 128, to += 128 * tile.width())
+#pragma unroll
+            for (int i = 0; i < ROWS / 2; ++i)
+              if (i < own_rows) copy_16(to + 1024 * i, in + offset + u64(rows[i]) * row_bytes, offset < row_bytes);
+        });
+      return;
+    }
+    for (u32 offset = 16 * chunk; offset < end; offset += 128)
       step([&](u32 to) {
 #pragma unroll
         for (int i = 0; i < ROWS; ++i)

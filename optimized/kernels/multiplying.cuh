@@ -112,7 +112,7 @@ class Product {
 #pragma unroll 1
     for (int left = m.steps; left > 0; --left) {
       const u32 tokens = acquire();
-      if (N <= 16) fence_for_async_reads();
+      if (N <= 16) fence_for_async_proxy();
 #pragma unroll
       for (int first = 0; first < 2; first += SIDES) {
         uint4 a[SIDES][4];
@@ -129,6 +129,8 @@ class Product {
           sums[first + side][at] += part[side][at] * (of_weights * (at % 2 ? of_pairs.y : of_pairs.x));
         }
       }
+      // No product has waited for the scales, so the copy engine could overwrite them before their loads are served.
+      fence_for_async_proxy();
       release(stage.at);
       stage.advance();
     }
@@ -161,16 +163,19 @@ class Product {
     const int warp = 4 * team + thread / WARP, group = warp < tile.parts ? warp * GROUP_BYTES : 0;
     settle();
 #pragma unroll 1
-    for (int left = m.a_steps; left > 0; --left) {
-      const u32 tokens = acquire();
-      uint4 a[4];
+    for (int left = m.a_steps, a_stage = tile.steps_a_stage(); left > 0; left -= a_stage) {
+      u32 tokens = acquire();
+#pragma unroll 1
+      for (int nth = 0; nth < min(left, a_stage); ++nth, tokens += 128 * N) {
+        uint4 a[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) a[i] = weights<uint4>(stage.at, group, i * WARP + thread % WARP);
-      const typename Cores::Operand b[4] = {{tokens, 0}, {tokens, 1}, {tokens, 2}, {tokens, 3}};
-      Cores::begin();
+        for (int i = 0; i < 4; ++i) a[i] = weights<uint4>(stage.at, nth * tile.parts * GROUP_BYTES + group, i * WARP + thread % WARP);
+        const typename Cores::Operand b[4] = {{tokens, 0}, {tokens, 1}, {tokens, 2}, {tokens, 3}};
+        Cores::begin();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) Cores::multiply(sums[0], a[i], b[i]);
-      Cores::commit(), Cores::template wait<0>();
+        for (int i = 0; i < 4; ++i) Cores::multiply(sums[0], a[i], b[i]);
+        Cores::commit(), Cores::template wait<0>();
+      }
       release(stage.at);
       stage.advance();
     }
@@ -205,8 +210,9 @@ __device__ __forceinline__ void multiply(const Arguments& args, Shared& shared, 
       });
     }
     if ((tile.job == SHRINK ? 4 * team : team) < tile.parts) return multiply_at_width(args, shared, stage, team, tile, posting);
-    // The tile has nothing for this team, which only passes its steps on.
-    for (int left = tile.steps(args.matmuls[tile.matmul]) + tiles_for(tile.units, tile.units_a_step()); left > 0; --left) {
+    // The tile has nothing for this team, which only passes its stages on.
+    const int of_the_sum = tiles_for(tile.steps(args.matmuls[tile.matmul]), tile.steps_a_stage());
+    for (int left = of_the_sum + tiles_for(tile.units, tile.units_a_step()); left > 0; --left) {
       shared.full[stage.at].wait(stage.lap);
       __syncwarp();
       if (threadIdx.x % WARP == 0) shared.empty[stage.at].arrive();

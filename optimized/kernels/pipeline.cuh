@@ -32,6 +32,9 @@ struct Tile {
   __device__ bool quantizes() const { return WEIGHTS == FP8 && job == QUANTIZE; }
   __device__ bool reads_codes() const { return WEIGHTS == FP8 && job == PROJECT; }
   __device__ int steps(const Matmul& m) const { return WEIGHTS == FP8 && job == SHRINK ? m.a_steps : m.steps; }
+  __device__ int width() const { return tiles_for(count, WIDTH_STEP) * WIDTH_STEP; }
+  // A shrink's steps are small, so a stage holds as many as fit. With one, too few bytes would be in flight.
+  __device__ int steps_a_stage() const { return job == SHRINK ? min(WIDEST / width(), TEAMS * ROOM / GROUP_BYTES / parts) : 1; }
   // Whether a strip is 64 rows of gate and the same 64 of up, each with its own shrunk input.
   __device__ bool paired() const { return GATED && matmul == 0; }
   __device__ int units_a_step() const { return min(UNITS, paired() ? 2 : 4); }

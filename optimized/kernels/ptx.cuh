@@ -108,5 +108,5 @@ __device__ void await_count(const int* counter, int wanted) {
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 }
 
-// Orders ordinary writes to shared memory before `wgmma`'s and the copy engine's accesses, which take another path.
-__device__ void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders ordinary accesses to shared memory before `wgmma`'s and the copy engine's, which take another path.
+__device__ void fence_for_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -151,6 +151,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (__syncthreads_or(is_member && candidate < leader) || expert < 0 || expert >= args.experts) return leave_early();
 
   const char* weights = m.strip(expert, strip);
+  // Down asks for each warp's first step while it waits. More would only slow gate and up.
+  if (const int step = threadIdx.x * a_strip + part; launch.matmul == 1 && step < min(m.steps, launch.split))
+    prefetch_bulk(weights + u64(step) * STRIP_BYTES, STRIP_BYTES);
   auto lora_b = [&](int slot) {
     return m.lora_b + ((u64(slot) * args.experts + expert) * m.strips + strip) * args.rank_groups * UNIT_BYTES;
   };

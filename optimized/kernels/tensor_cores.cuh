@@ -19,7 +19,7 @@ struct TensorCores {
     }
   };
 
-  __device__ static void see_copies() { fence_for_async_reads(); }
+  __device__ static void see_copies() { fence_for_async_proxy(); }
   __device__ static void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   __device__ static void multiply(float* sums, const uint4& a, const Operand& b) { wgmma<N>(sums, a, b.descriptor); }
   __device__ static void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,35 @@
+"""On an H100, vLLM and SGLang get their tuned tiles for the H200, which is the same chip, where they ship none."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+# The module that names an engine's tables, and the variable by which a user gives others.
+_ENGINES = {
+    "vllm.model_executor.layers.fused_moe.fused_moe": "VLLM_TUNED_CONFIG_FOLDER",
+    "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config": "SGLANG_MOE_CONFIG_DIR",
+}
+_H100, _H200 = "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"
+
+
+def borrow_tables() -> None:
+    """For the engines that are loaded, from now on."""
+    for name, variable in _ENGINES.items():
+        if module := sys.modules.get(name):
+            folders = (Path(str(module.__file__)).with_name("configs"), os.environ.get(variable))
+            tables = {table.name for folder in filter(None, folders) for table in Path(folder).rglob("*.json")}
+            vars(module)["get_config_file_name"] = borrowing(module.get_config_file_name, tables)
+            module.get_moe_configs.cache_clear()
+
+
+def borrowing(name_of: Callable[..., str], tables: Iterable[str]) -> Callable[..., str]:
+    """Down's table comes from the same card as that of gate and up, since the two must agree."""
+    shipped = set(tables)
+
+    def name(*args: Any, **kwargs: Any) -> str:
+        own = name_of(*args, **kwargs)
+        return own if own.replace("_down.json", ".json") in shipped else own.replace(_H100, _H200)
+
+    return name
