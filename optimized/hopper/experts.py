@@ -20,10 +20,11 @@ from moecheck.optimized.launching import cdiv
 
 _SMALL_BATCH = SmallBatch()
 _QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
+_HEAD_START = 1000  # cycles: about the time that it takes to draw a ticket
 
 
 class _Arguments(ctypes.Structure):
-    _fields_ = (("layer", LayerArguments), ("plan", Plan))
+    _fields_ = (("layer", LayerArguments), ("plan", Plan), ("head_start", ctypes.c_int))
 
 
 class HopperExperts:
@@ -110,7 +111,7 @@ def _launch(
         arguments = (layer.first, ctypes.c_int(T), ctypes.c_int(a_block))
         quantizing_kernel(device, variant, shape).launch(cdiv(T, a_block), 128, 0, arguments, early=True)
     blocks = shape.blocks_per_sm * _processors(device)
-    kernel.launch(blocks, shape.threads, kernel.max_shared_bytes, [_Arguments(layer, planned)], early=True)
+    kernel.launch(blocks, shape.threads, kernel.max_shared_bytes, [_Arguments(layer, planned, _HEAD_START)], early=True)
 
 
 @functools.cache

@@ -31,6 +31,9 @@ extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS * (TEAMS + 1) - TEAM_REGISTERS * TEAMS));
     if (warp == 0) {
+      // So that a few tiles go to as many SMs, and not in twos to those that are nearest to the queue.
+      if (BLOCKS_PER_SM > 1 && blockIdx.x >= gridDim.x / BLOCKS_PER_SM)
+        for (const u32 began = clock(); u32(clock()) - began < args.head_start;) {}
       stream_weights(args, shared);
       allow_next_kernel();
     } else if (warp == 1) {
