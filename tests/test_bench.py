@@ -71,6 +71,15 @@ def test_a_peer_that_cannot_run_is_named_with_its_reason():
     assert found.left_out["absent"] == "no_such_package is not installed"
 
 
+def test_a_peer_that_misses_some_of_its_cells_is_named_too():
+    takes_all = load_target("torch-loop")
+    takes_none = replace(takes_all, supports=replace(takes_all.supports, hidden_multiple=16))
+    cells = [cell(1, 10, 5, 5), cell(16, 20, None, 20)]
+    found = bench_grid.Contenders(dict.fromkeys("abc", takes_all), {"d": "absent"}).without_time(cells)
+    assert found == {"d": "absent", "b": "fail in 1 of the 2 cells that it takes: "}
+    assert list(bench_grid.Contenders({"a": takes_all, "c": takes_none}, {}).without_time(cells)) == ["c"]
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang, or its source")
 def test_what_is_timed_of_sglang_follows_its_input_with_each_tactic(device):
     targets = bench_grid.contenders([], {"sglang-lora": "sglang", "sglang-lora-runner": "sglang"}).targets

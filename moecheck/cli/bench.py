@@ -19,6 +19,7 @@ from moecheck.records.run_folder import write_json
 from moecheck.runs import bench_grid as layers
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, summary
+from moecheck.runs.tile_tables import borrow_tables
 from moecheck.system.host import format_bytes
 
 
@@ -27,7 +28,9 @@ def bench(
         list[str] | None,
         Option(help="Repeatable. Default: optimized, and every peer that is installed, else torch-loop."),
     ] = None,
-    peers: Annotated[bool, Option("--peers", help="Add those peers to the targets that are named.")] = False,
+    peers: Annotated[
+        bool, Option("--peers", help="Add those peers to the targets that are named, such as optimized-cuda.")
+    ] = False,
     model: Annotated[str | None, Option(help=f"One of {', '.join(PRESETS)}. Default: {layers.ROWS[0]}.")] = None,
     weight_format: Annotated[
         str | None, Option(help="In place of the model's own. In a grid, only the rows that have it.")
@@ -51,6 +54,9 @@ def bench(
     backward: Annotated[
         bool, Option("--backward", help="Forward plus backward, beside trainers: one adapter on plain weights.")
     ] = False,
+    h200_tiles: Annotated[
+        bool, Option(help="On an H100, give vLLM and SGLang their tiles for the H200 where they ship none for it.")
+    ] = True,
     out: Annotated[Path | None, Option(help="A folder for bench.json, and for layers a plot, bench.svg.")] = None,
     device: Device = "auto",
 ) -> None:
@@ -90,32 +96,37 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     say(f"{describe_device(gpu)}. Microseconds: median ± interquartile range of 15, L2 flushed.")
     found: Iterator[tuple[str, Cell]]
-    left_out: dict[str, str] = {}
+    timed, notes = layers.Contenders({}, {}), []
     if alignment:
         has_vllm = importlib.util.find_spec("vllm") is not None
         found = (("alignment", cell) for cell in measure_alignments(sizes, gpu, has_vllm))
     else:
         others = {} if target and not peers else layers.TRAINERS if backward else layers.PEERS
         served = {row.weight_format for row in rows} if others and not backward and not quick else ()
-        targets, left_out = layers.contenders(target or ([] if backward else ["optimized"]), others, served)
-        if not target and len(targets) < 1 + (not backward):
-            targets = layers.contenders(["optimized", *["torch-loop"] * (not backward)], {}).targets
-        found = _timed(cases, sizes, targets, gpu)
+        timed = layers.contenders(target or ([] if backward else ["optimized"]), others, served)
+        if not target and len(timed.targets) < 1 + (not backward):
+            timed = timed._replace(
+                targets=layers.contenders(["optimized", *["torch-loop"] * (not backward)], {}).targets
+            )
+        if h200_tiles and "H100" in describe_device(gpu) and borrow_tables():
+            notes.append("Where vLLM or SGLang ships no tiles for the H100, it has those for the H200.")
+        found = _timed(cases, sizes, timed.targets, gpu)
 
     panels: dict[str, list[Cell]] = {}
+    cells: list[Cell] = []
     for name, cell in found:
         panels.setdefault(name, []).append(cell)
+        cells.append(cell)
         _show(cell, show_skips=bool(target and not peers) or alignment)
         if out:
-            _save(out, panels, describe_device(gpu), left_out, with_plot=not alignment)
-    cells = [cell for each in panels.values() for cell in each]
+            about = {"left_out": timed.without_time(cells), "notes": notes}
+            _save(out, panels, describe_device(gpu), about, with_plot=not alignment)
     say()
     for line in summary(cells):
         say(f"{next(iter(cells[0].entries))}, {line}")
-    for name in list(cells[0].entries)[1:]:
-        if not any(cell.entries[name].microseconds for cell in cells):
-            left_out[name] = cells[0].entries[name].reason
-    for name, reason in left_out.items():
+    for note in notes:
+        say(note)
+    for name, reason in timed.without_time(cells).items():
         say(f"Left out: {name} ({reason:.160}).", "yellow")
     statuses = {entry.status for cell in cells for entry in cell.entries.values()}
     was_timed = any(cell.own.microseconds for cell in cells)
@@ -133,7 +144,7 @@ def _rows(
     if rows := tuple(row for row in usual if weight_format in (None, row.weight_format)):
         return rows
     formats = ", ".join(dict.fromkeys(row.weight_format for row in usual))
-    raise InputError(f"the grid has {formats}. For {weight_format!r:.40}, add --model")
+    raise InputError(f"the grid has {formats}; got {weight_format!r:.40}. For another weight format, add --model")
 
 
 def _timed(
@@ -175,11 +186,11 @@ def _show(cell: Cell, show_skips: bool) -> None:
             say(f"  {name:<{width}} {entry.status}: {entry.reason}")
 
 
-def _save(folder: Path, panels: dict[str, list[Cell]], device: str, left_out: dict[str, str], with_plot: bool) -> None:
+def _save(folder: Path, panels: dict[str, list[Cell]], device: str, about: dict[str, Any], with_plot: bool) -> None:
     from moecheck.harness.provenance import versions
 
     cells = [{"model": name} | cell.to_dict() for name, each in panels.items() for cell in each]
-    record = {"format": 1, "device": device, "versions": versions(), "cells": cells, "left_out": left_out}
+    record = {"format": 1, "device": device, "versions": versions(), "cells": cells, **about}
     write_json(folder / "bench.json", record)
     if with_plot and (timed := [cell for each in panels.values() for cell in each if cell.speedup]):
         title = f"Speed of {next(iter(timed[0].entries))} over the fastest other target, on {device}"

@@ -1,7 +1,7 @@
 """The layers that `moecheck bench` times, and the peers that it times them against."""
 
 import importlib.util
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from moecheck.core.errors import InputError
 from moecheck.core.pins import Pins
 from moecheck.inputs.presets import require_preset
 from moecheck.runs.planning import plan
-from moecheck.runs.tile_tables import borrow_tables
+from moecheck.runs.speeds import Cell
 
 
 class Adapters(NamedTuple):
@@ -78,6 +78,19 @@ class Contenders(NamedTuple):
     targets: dict[str, Any]
     left_out: dict[str, str]  # with the reason
 
+    def without_time(self, cells: Sequence[Cell]) -> dict[str, str]:
+        """Those left out, and each target after the first that takes no cell or got no time in one that it takes."""
+        found = dict(self.left_out)
+        for name, target in list(self.targets.items())[1:]:
+            taken = [cell.entries[name] for cell in cells if not target.supports.refusal(cell.case)]
+            if missed := [entry for entry in taken if not entry.microseconds]:
+                found[name] = (
+                    f"{missed[0].status} in {len(missed)} of the {len(taken)} cells that it takes: {missed[0].reason}"
+                )
+            elif not taken:
+                found[name] = cells[0].entries[name].reason
+        return found
+
 
 def contenders(named: Iterable[str], peers: dict[str, str], served_formats: Collection[str] = ()) -> Contenders:
     """Those `named` must load. A peer is left out if it does not. Each is also timed with each of its tactics.
@@ -91,6 +104,10 @@ def contenders(named: Iterable[str], peers: dict[str, str], served_formats: Coll
     targets = {name: load_target(name) for name in named}
     wanted = {name: name for name, package in peers.items() if importlib.util.find_spec(package)}
     left_out = {name: f"{package} is not installed" for name, package in peers.items() if name not in wanted}
+    if "sglang-experts" in wanted:
+        left_out["SGLang's CuTe DSL, DeepGEMM, FlashInfer, Humming and Marlin"] = "only its Triton paths are targets"
+    if "vllm-triton" in wanted and not served_formats:
+        left_out["vLLM's other classes"] = "only its targets with names were asked for"
     for each in from_registry(served_formats) if served_formats and importlib.util.find_spec("vllm") else ():
         if each.target:
             wanted[each.name] = each.target
@@ -105,5 +122,4 @@ def contenders(named: Iterable[str], peers: dict[str, str], served_formats: Coll
         targets |= {f"{name} ({tactic})": with_tactic(target, tactic) for tactic in getattr(target, "tactics", ())}
     if stages := [name for name, each in targets.items() if each.supports.stage != "layer"]:
         raise InputError(f"bench times whole layers, and {stages[0]} is one stage")
-    borrow_tables()
     return Contenders(targets, left_out)

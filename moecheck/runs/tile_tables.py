@@ -14,14 +14,15 @@ _ENGINES = {
 _H100, _H200 = "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"
 
 
-def borrow_tables() -> None:
-    """For the engines that are loaded, from now on."""
+def borrow_tables() -> bool:
+    """For the engines that are loaded, from now on. Says whether there is one."""
     for name, variable in _ENGINES.items():
         if module := sys.modules.get(name):
             folders = (Path(str(module.__file__)).with_name("configs"), os.environ.get(variable))
             tables = {table.name for folder in filter(None, folders) for table in Path(folder).rglob("*.json")}
             vars(module)["get_config_file_name"] = borrowing(module.get_config_file_name, tables)
             module.get_moe_configs.cache_clear()
+    return any(name in sys.modules for name in _ENGINES)
 
 
 def borrowing(name_of: Callable[..., str], tables: Iterable[str]) -> Callable[..., str]:
