@@ -192,7 +192,7 @@ def test_a_small_batch_is_right_and_gives_the_same_bits_every_time(case):
 @hopper
 def test_a_stage_of_fp8_is_not_refilled_before_its_scales_are_read():
     """With two thread blocks on an SM, one's stores hold up the other's loads from shared memory."""
-    p = build(Case(8192, 2048, 768, 32, 8, weight_format="fp8-block", input_quantization="fp8-group"), "cuda")
+    p = build(Case(8192, 2048, 768, 128, 8, weight_format="fp8-block", input_quantization="fp8-group"), "cuda")
     layer, crowded = MoELayer(p, kernels="cuda"), Shape(1, 64, 16, 2, read_once=False, team_registers=200, band=8)
     wanted = layer(p)
     assert all(torch.equal(layer(p, crowded), wanted) for _ in range(50))

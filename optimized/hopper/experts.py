@@ -20,7 +20,7 @@ from moecheck.optimized.launching import cdiv
 
 _SMALL_BATCH = SmallBatch()
 _QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
-_HEAD_START = 1000  # cycles: about the time that it takes to draw a ticket
+_HEAD_START = 2000  # cycles: longer than it takes to draw a ticket
 
 
 class _Arguments(ctypes.Structure):
