@@ -67,7 +67,7 @@ class Variance(Arithmetic):
         total, sums = matmul((exact, torch.bmm), (torch.cat(squared, 1), times_squares))
         squares, variance = sums[:, :1], sums[:, 1:].sum(1, keepdim=True).add_(passed)
         variance.add_(squares, alpha=contract.scatter(K))
-        variance.addcmul_(total, total, value=contract.drift(K, matmul.has_fp8_inputs) ** 2)
+        variance.addcmul_(total, total, value=contract.drift(K, matmul.fp8_inputs) ** 2)
         if contract.slices(K) > 1:
             variance.add_(contract.split_variance(total, squares, N), alpha=contract.split_roundings(K))
             # A partial sum's size is itself a matter of chance, which gives its error a longer tail. A later matmul

@@ -36,7 +36,7 @@ class Directions:
 def directions(s: Subject) -> Directions:
     adapters = [Term(name, "adapter") for name, q in s.projections.items() if q.rank]
     terms = (*adapters, *(Term(name, "bias") for name, q in s.projections.items() if q.bias is not None))
-    bases = [Term(each.projection, "base") for each in adapters if s.matmuls[each.projection, "weight"].has_fp8_inputs]
+    bases = [Term(each.projection, "base") for each in adapters if s.matmuls[each.projection, "weight"].fp8_inputs]
     shares = expert_terms(s, _Nudged((*terms, *bases)))
     outputs = shares.sum(1)
     changes = outputs[:, 1:] - outputs[:, :1]

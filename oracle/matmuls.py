@@ -60,8 +60,9 @@ class Matmul:
     _decoded: dict[int, Tensor] = field(default_factory=dict)
 
     @property
-    def has_fp8_inputs(self) -> bool:
-        return self.quantization is not None and self.quantization.codes in ("fp8", "fnuz")
+    def fp8_inputs(self) -> InputQuantization | None:
+        """Their rule, if its codes are FP8."""
+        return self.quantization if self.quantization and self.quantization.codes in ("fp8", "fnuz") else None
 
     def __call__(self, *jobs: tuple[Tensor, Product]) -> list[Tensor]:
         """Each of the inputs [P, copies, K] to [P, copies, N], in one pass over the matrices."""

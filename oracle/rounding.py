@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moecheck.core.dtypes import TORCH_DTYPES
+from moecheck.core.input_quantization import InputQuantization
 from moecheck.core.precision import Precision
 
 U32 = 2.0**-24
@@ -55,14 +56,15 @@ class Contract:
         """
         return max(4 * U32, torch.finfo(self.format_at("input_scaling")).eps / 12**0.5)
 
-    def drift(self, terms: int, has_fp8_inputs: bool) -> float:
+    def drift(self, terms: int, fp8_inputs: InputQuantization | None) -> float:
         """The relative bias that summing `terms` products may have, as a standard deviation.
 
         Tensor cores cut each product to 25 bits of the running sum, losing 2⁻²⁶ of it on average, and the
         running sum averages half the total. TF32 cuts both operands to 11 bits, losing 2⁻¹¹ of each. A
         matmul on FP8 inputs keeps 13 bits, not 25, for as long as its sum stays on the tensor cores.
         """
-        fp8 = min(terms, self.precision.fp8_span) * 2.0**-15 if has_fp8_inputs else 0
+        span = self.precision.fp8_span_in_groups if fp8_inputs and fp8_inputs.group else self.precision.fp8_span
+        fp8 = min(terms, span) * 2.0**-15 if fp8_inputs else 0
         return terms * 2.0**-27 + fp8 + (2.0**-10 if self._tf32 else 0)
 
     def scatter(self, terms: int) -> float:

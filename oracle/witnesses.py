@@ -146,7 +146,7 @@ class Witnesses(Arithmetic):
 
     def multiply(self, matmul: Matmul, v: Tensor, start: Tensor | None = None, part: int = 0) -> Tensor:
         contract, (N, K) = self.contract, matmul.shape
-        if self._skips_float32 and contract.slices(K) == 1 and not matmul.has_fp8_inputs:
+        if self._skips_float32 and contract.slices(K) == 1 and not matmul.fp8_inputs:
             return matmul((v, torch.bmm))[0]
         name, v2 = f"{matmul.projection}.{matmul.factor}.{part}", v.square().mean(1, keepdim=True)
         total, squares = matmul((v, torch.bmm), (v2, times_squares))
@@ -161,7 +161,7 @@ class Witnesses(Arithmetic):
             variance.add_(
                 contract.split_variance(total[:, :1], squares, columns), alpha=_MEAN_OVER_AN_OCTAVE * roundings
             )
-        drift = contract.drift(K, matmul.has_fp8_inputs) * self._normal(f"{name}.drift", self.copies, 1)
+        drift = contract.drift(K, matmul.fp8_inputs) * self._normal(f"{name}.drift", self.copies, 1)
         return (total * (1 + drift)).addcmul_(noise, variance.sqrt_())
 
     def _repeated(self, total: Tensor, squares: Tensor, terms: Tensor | int, start: Tensor | None, name: str) -> Tensor:

@@ -160,6 +160,7 @@ def test_the_contract_stands_beside_the_verdict(moecheck, tmp_path):
     with pytest.raises(AssertionError, match="contract: the default"):
         assert_passes(bad_targets.zeros, CASE)
     assert Precision(intermediates="bfloat16").looser_than(Precision()) == ["intermediates in bfloat16"]
+    assert Precision(fp8_group_span=256).looser_than(Precision()) == ["FP8 sums of 256 products of inputs in groups"]
     assert Precision(rounds=()).looser_than(Precision()) == []
 
 

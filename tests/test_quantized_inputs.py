@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moecheck import Case, InputError, InputQuantization, build, expect, judge, reference
+from moecheck import Case, InputError, InputQuantization, Precision, build, expect, judge, reference
 from moecheck.core.case_parts import Split
 from moecheck.core.input_quantization import RULES
 from moecheck.fuzz.faults.catalog import as_target
@@ -127,6 +127,19 @@ def test_a_kernel_that_follows_another_rule_is_told_which(declared, used, words,
     verdict = judge(p, Full(other)(other))
     assert (verdict.status, verdict.cause) == ("fail", "input quantization")
     assert words in verdict.explanation
+
+
+@pytest.mark.parametrize(
+    ("rule", "group_span", "is_caught"),
+    [("fp8-group", 128, True), ("fp8-group", None, False), ("fp8-token", 128, False)],
+)
+def test_a_span_for_groups_narrows_the_budget_of_inputs_in_groups_alone(rule, group_span, is_caught):
+    weight_format = "fp8-block" if rule == "fp8-group" else "fp8-channel"
+    p = build(Case(2, 7168, 128, 1, 1, weight_format=weight_format, input_quantization=rule))
+    expectation = expect(p, Precision(fp8_span=2**17, fp8_group_span=group_span))
+    right = reference.layer(p).to(p.x.dtype)
+    assert (expectation.judge(0.7 * right, diagnose=False).status == "fail") == is_caught
+    assert expectation.judge(right, diagnose=False).status == ("pass" if is_caught else "inconclusive")
 
 
 def test_a_kernel_that_scales_in_16_bits_must_say_so(device):

@@ -43,6 +43,7 @@ class Precision:
     tf32: bool = False  # float32 operands go through tensor cores
     fp8_span: int = 128  # how many FP8 products are summed on the tensor cores before float32 takes over
     backward: Collection[str] = frozenset()  # more places, at which only the backward pass rounds
+    fp8_group_span: int | None = None  # in place of `fp8_span`, for inputs that have a scale for each group
 
     def __post_init__(self) -> None:
         known = USUAL_PLACES | UNUSUAL_PLACES
@@ -52,8 +53,13 @@ class Precision:
             object.__setattr__(self, name, frozenset(places))
         if self.intermediates is not None and self.intermediates not in DTYPES:
             raise InputError(f"intermediates must be None or one of {', '.join(DTYPES)}; got {self.intermediates!r}")
-        if self.fp8_span < 1:
-            raise InputError(f"fp8_span must be at least 1; got {self.fp8_span}")
+        for name, span in (("fp8_span", self.fp8_span), ("fp8_group_span", self.fp8_span_in_groups)):
+            if span < 1:
+                raise InputError(f"{name} must be at least 1; got {span}")
+
+    @property
+    def fp8_span_in_groups(self) -> int:
+        return self.fp8_span if self.fp8_group_span is None else self.fp8_group_span
 
     @property
     def in_backward(self) -> "Precision":
@@ -61,7 +67,7 @@ class Precision:
 
     def to_dict(self) -> dict[str, Any]:
         found = asdict(self) | {"rounds": sorted(self.rounds), "backward": sorted(self.backward)}
-        return {name: value for name, value in found.items() if name != "backward" or value}
+        return {name: value for name, value in found.items() if name not in ("backward", "fp8_group_span") or value}
 
     @classmethod
     def from_dict(cls, data: Any) -> "Precision":
@@ -85,6 +91,8 @@ class Precision:
             ways.append("TF32 matmuls")
         if self.fp8_span > other.fp8_span:
             ways.append(f"FP8 sums of {self.fp8_span} products")
+        elif self.fp8_span_in_groups > other.fp8_span_in_groups:
+            ways.append(f"FP8 sums of {self.fp8_span_in_groups} products of inputs in groups")
         return ways
 
     def __str__(self) -> str:
@@ -111,6 +119,8 @@ class Precision:
             parts.append("TF32 matmuls")
         if self.fp8_span != default.fp8_span:
             parts.append(f"FP8 sums of {self.fp8_span} products")
+        if self.fp8_group_span:
+            parts.append(f"FP8 sums of {self.fp8_group_span} products of inputs in groups")
         return "; ".join(parts)
 
 

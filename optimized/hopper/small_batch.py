@@ -13,9 +13,9 @@ from moecheck.optimized.hopper.matmuls import LayerArguments
 from moecheck.optimized.pairs_cuda import IndexTypes, Pairs
 
 THREADS = 256  # also the most pairs that it takes
-# Past either of these, experts.cu is as fast. Measured with benchmarks/shapes.py.
-MAX_PAIRS = 8
-_MAX_WEIGHTS = 2**24  # of one projection of an expert
+# Past these, experts.cu is as fast. Measured with benchmarks/shapes.py.
+MAX_PAIRS, _MAX_PAIRS_OF_LARGE = 8, 2
+_LARGE = 2**24  # weights in one projection of an expert
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class SmallBatch:
 
 
 def suits(pairs: int, hidden: int, intermediate: int) -> bool:
-    return pairs <= MAX_PAIRS and hidden * intermediate <= _MAX_WEIGHTS
+    return pairs <= (MAX_PAIRS if hidden * intermediate <= _LARGE else _MAX_PAIRS_OF_LARGE)
 
 
 class _Arguments(ctypes.Structure):

@@ -81,7 +81,7 @@ class Witnesses(Exact):
             split = contract.split_variance(total[:1], squares, total.shape[2]) * contract.split_roundings(terms)
             may_overflow = squares > (torch.finfo(contract.format_at("split_k")).max / 6) ** 2
             variance = (variance + split + contract.variance("split_k", squares)).masked_fill(may_overflow, torch.inf)
-        drift = 1 + contract.drift(terms, has_fp8_inputs=False) * self._normal(self.copies, 1, 1)
+        drift = 1 + contract.drift(terms, fp8_inputs=None) * self._normal(self.copies, 1, 1)
         return (total * drift).addcmul_(self._normal(*total.shape), variance.sqrt())
 
     def over_pairs(self, total: Tensor, squares: Tensor, pairs: int) -> Tensor:

@@ -16,7 +16,7 @@ from moecheck.engines.sglang import holdings
 from moecheck.engines.vllm.graphs import after_each_replay
 from moecheck.inputs.capture import layer_of
 
-_PRECISION = Precision({*USUAL_PLACES, "weight"}, fp8_span=2**17)
+_PRECISION = Precision({*USUAL_PLACES, "weight"}, fp8_span=2**17, fp8_group_span=128)
 _UNSEEN_REPLAY = "a CUDA graph was replayed, and its calls could not be seen. Start SGLang with --disable-cuda-graph"
 
 

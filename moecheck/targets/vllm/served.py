@@ -20,7 +20,7 @@ from moecheck.targets.vllm.schemes import Scheme
 from moecheck.targets.vllm.weights import group_size
 
 # Marlin decodes weights to 16 bits. FP8 products with no block scales stay on the tensor cores for the whole sum.
-PRECISION = Precision({*USUAL_PLACES, "weight"}, tf32=True, fp8_span=2**17)
+PRECISION = Precision({*USUAL_PLACES, "weight"}, tf32=True, fp8_span=2**17, fp8_group_span=128)
 BUFFER_RANKS = (8, 16, 32, 64, 128, 256)
 
 

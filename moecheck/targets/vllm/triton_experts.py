@@ -17,7 +17,8 @@ from moecheck.targets.vllm.weights import GROUPED, is_dense
 
 # FP8 products with no block scales stay on the tensor cores for the whole sum. The interpreter sums them in float32.
 _FP8_SPAN = 2**17 if torch.cuda.is_available() else Precision.fp8_span
-_PRECISION = Precision(set(USUAL_PLACES) - {"partial_sum"}, tf32=True, fp8_span=_FP8_SPAN)  # the top-k sum is float32
+_ROUNDS = set(USUAL_PLACES) - {"partial_sum"}  # the top-k sum is float32
+_PRECISION = Precision(_ROUNDS, tf32=True, fp8_span=_FP8_SPAN, fp8_group_span=128)
 _MODULES = (f"{MOE}.experts.triton_moe", f"{MOE}.fused_moe")
 
 _FP8_ROWS, _FP8_BLOCKS, _INTEGERS = FP8_FORMATS[:2], ("fp8-block", UE8M0_FORMAT), ("int4", "int8")
