@@ -226,7 +226,7 @@ def _shared_gates(p: BlockProblem, contract: Contract) -> Gates:
     products, H = p.x.double() * p.shared_gate.double(), p.x.shape[1]
     logit, squares = products.sum(1, keepdim=True), products.square().sum(1, keepdim=True)
     u = torch.finfo(contract.format_at("routing_weight")).eps / 2
-    variance = squares * contract.scatter(H) + (logit * contract.drift(H, False)).square()
+    variance = squares * contract.scatter(H) + (logit * contract.drift(H, fp8_inputs=None)).square()
     variance += contract.variance("routing_weight", squares)
     variance += contract.split_variance(logit, squares, 1) * contract.split_roundings(H)
     logit_error, exact = 6 * variance.sqrt() + (u + 3 * U32) * logit.abs(), logit.sigmoid()

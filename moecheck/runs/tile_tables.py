@@ -18,7 +18,7 @@ def borrow_tables() -> bool:
     """For the engines that are loaded, from now on. Says whether there is one."""
     for name, variable in _ENGINES.items():
         if module := sys.modules.get(name):
-            folders = (Path(str(module.__file__)).with_name("configs"), os.environ.get(variable))
+            folders = (os.path.join(os.path.dirname(str(module.__file__)), "configs"), os.environ.get(variable))
             tables = {table.name for folder in filter(None, folders) for table in Path(folder).rglob("*.json")}
             vars(module)["get_config_file_name"] = borrowing(module.get_config_file_name, tables)
             module.get_moe_configs.cache_clear()
