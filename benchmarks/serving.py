@@ -93,7 +93,7 @@ def write(preset: Preset, layers: int, folder: Path) -> None:
 
 
 def median_seconds(call: Callable[[], object]) -> float:
-    """The first round compiles, and does not count."""
+    """The first round compiles, and does not count. `timeit` keeps the garbage collector off."""
     return statistics.median(timeit.repeat(call, number=1, repeat=1 + ROUNDS)[1:])
 
 

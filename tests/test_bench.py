@@ -1,5 +1,6 @@
 """`moecheck bench`: its summary and plot anywhere, and the command on a GPU."""
 
+import functools
 import importlib.util
 import json
 from dataclasses import replace
@@ -13,7 +14,7 @@ from moecheck.inputs.building import build
 from moecheck.runs import bench_grid
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, Entry, summary
-from moecheck.runs.tile_tables import borrowing
+from moecheck.runs.tile_tables import table_name
 from tests.commands import BAD
 
 
@@ -40,7 +41,8 @@ def test_a_tactic_of_the_subject_is_timed_and_is_no_peer():
 
 
 def test_an_h100_borrows_only_the_tables_that_an_engine_lacks_for_it():
-    name = borrowing("E={},device_name={}{}.json".format, ["E=8,device_name=NVIDIA_H100_80GB_HBM3.json"])
+    shipped = ["E=8,device_name=NVIDIA_H100_80GB_HBM3.json"]
+    name = functools.partial(table_name, shipped, "E={},device_name={}{}.json".format)
     assert name(8, "NVIDIA_H100_80GB_HBM3", "_down") == "E=8,device_name=NVIDIA_H100_80GB_HBM3_down.json"
     assert name(9, "NVIDIA_H100_80GB_HBM3", "") == "E=9,device_name=NVIDIA_H200.json"
     assert name(9, "NVIDIA_L40S", "") == "E=9,device_name=NVIDIA_L40S.json"

@@ -19,7 +19,6 @@ from moecheck.records.run_folder import write_json
 from moecheck.runs import bench_grid as layers
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, summary
-from moecheck.runs.tile_tables import borrow_tables
 from moecheck.system.host import format_bytes
 
 
@@ -86,6 +85,7 @@ def bench(
     import torch
 
     from moecheck.runs.align_benchmark import measure_alignments
+    from moecheck.runs.tile_tables import borrow_tables
     from moecheck.system.device import describe_device, pick_device
 
     gpu = pick_device(device)

@@ -1,10 +1,13 @@
 """On an H100, vLLM and SGLang get their tuned tiles for the H200, which is the same chip, where they ship none."""
 
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
+
+from moecheck.interpreter.patching import wrap
 
 # The module that names an engine's tables, and the variable by which a user gives others.
 _ENGINES = {
@@ -20,17 +23,12 @@ def borrow_tables() -> bool:
         if module := sys.modules.get(name):
             folders = (os.path.join(os.path.dirname(str(module.__file__)), "configs"), os.environ.get(variable))
             tables = {table.name for folder in filter(None, folders) for table in Path(folder).rglob("*.json")}
-            vars(module)["get_config_file_name"] = borrowing(module.get_config_file_name, tables)
+            wrap(module, "get_config_file_name", functools.partial(table_name, tables))
             module.get_moe_configs.cache_clear()
     return any(name in sys.modules for name in _ENGINES)
 
 
-def borrowing(name_of: Callable[..., str], tables: Iterable[str]) -> Callable[..., str]:
+def table_name(shipped: Collection[str], name_of: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     """Down's table comes from the same card as that of gate and up, since the two must agree."""
-    shipped = set(tables)
-
-    def name(*args: Any, **kwargs: Any) -> str:
-        own = name_of(*args, **kwargs)
-        return own if own.replace("_down.json", ".json") in shipped else own.replace(_H100, _H200)
-
-    return name
+    own = name_of(*args, **kwargs)
+    return own if own.replace("_down.json", ".json") in shipped else own.replace(_H100, _H200)

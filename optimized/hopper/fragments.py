@@ -6,7 +6,6 @@ Which rows those are is ours to choose, and a quad gets neighbours, so that resu
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -147,17 +146,18 @@ def _nvfp4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tup
     return _steps(interleave(_by_word(codes)), _by_quad(scales, units=2)), torch.stack(row_scales)
 
 
-def _int4(sides: Sequence[Projection], chunk: slice) -> Tensor:
-    """A word has a pair of codes at each of four shifts."""
+def _int4(sides: Sequence[Projection], chunk: slice, scales: Sequence[Tensor] = ()) -> Tensor:
+    """A word has a pair of codes at each of four shifts. `scales` stand in place of the chunk's own."""
 
     def by_half(of_groups: Tensor) -> Tensor:
         K = sides[0].shape[2]
-        return _grown(of_groups[chunk][..., torch.arange(0, K, HALF) * of_groups.shape[2] // K], -1, 2)
+        return _grown(of_groups[..., torch.arange(0, K, HALF) * of_groups.shape[2] // K], -1, 2)
 
     codes = _by_word([_grown(nibbles(q.weight[chunk]), -1, DEPTH) for q in sides]).mT
     words = codes[..., 0::2] | codes[..., 1::2] << 4
-    groups = [[by_half(each) for q in sides if (each := getattr(q, name)) is not None] for name in ("scales", "zeros")]
-    return _steps(words, *(_by_quad(each) for each in groups if each))
+    scales = scales or [q.scales[chunk] for q in sides if q.scales is not None]
+    zeros = [q.zeros[chunk] for q in sides if q.zeros is not None]
+    return _steps(words, *(_by_quad([by_half(side) for side in each]) for each in (scales, zeros) if each))
 
 
 def _symmetric_int4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -167,11 +167,10 @@ def _symmetric_int4(sides: Sequence[Projection], chunk: slice, dtype: torch.dtyp
         assert q.scales is not None
         scales = q.scales[chunk].double()
         up_by = 127 - scales.abs().nan_to_num(0, 0).amax(2).frexp().exponent.clamp(-100, 120)
-        scales = (scales * _power_of_two(up_by)[..., None]).to(dtype)
-        moved.append(replace(q, weight=q.weight[chunk], scales=scales, bias=None, lora_a=None, lora_b=None))
+        moved.append((scales * _power_of_two(up_by)[..., None]).to(dtype))
         lowest_bit = 4 * (torch.arange(q.shape[1], device=scales.device) % 2) - 133
         row_scales.append(_power_of_two(-lowest_bit - up_by))
-    return _int4(moved, slice(None)), torch.stack(row_scales)
+    return _int4(sides, chunk, moved), torch.stack(row_scales)
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:
