@@ -1,6 +1,8 @@
 """What every launcher needs of its device."""
 
 import contextlib
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,12 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
         return _NO_CHANGE if device.index == torch.cuda.current_device() else torch.cuda.device(device)
     interpreter.enable()
     return _NO_CHANGE
+
+
+def allocate(device: torch.device, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+    """Buffers of those many bytes, end to end in one tensor, and their addresses. An allocation is slow."""
+    memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    return memory, [*itertools.accumulate(sizes[:-1], initial=memory.data_ptr())]
 
 
 def cdiv(size: int, tile: int) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from moecheck.core.case import MAX_SLOTS
@@ -92,7 +93,7 @@ class MoELayer:
         """The output for the tokens, routing, slots and expert map of `p`. Its weights are not read."""
         self._check(p)
         if out is None:
-            out = p.x.new_empty(p.x.shape)
+            out = torch.empty_like(p.x, memory_format=torch.contiguous_format)
         elif (out.shape, out.dtype, out.device) != (p.x.shape, p.x.dtype, p.x.device) or not out.is_contiguous():
             raise InputError("out must be contiguous, with the shape, dtype and device of x")
         p = contiguous(p)
@@ -132,7 +133,7 @@ class MoELayer:
         for name in _PER_CALL:
             if (tensor := getattr(p, name)) is not None and tensor.device != device:
                 raise InputError(f"{name} must be on {device}, as x is; got {tensor.device}")
-        if p.slots > self._slots or (p.slots and p.rank > self._rank):
+        if (slots := p.slots) and (slots > self._slots or p.rank > self._rank):
             raise InputError(
                 f"the layer has room for {self._slots} slots of rank {self._rank}; got {p.slots} of rank {p.rank}. "
                 "Reserve more with MoELayer(p, slots=..., rank=...)"
@@ -141,7 +142,7 @@ class MoELayer:
 
 def layer_kind(p: Problem) -> dict[str, object]:
     return {
-        "(E, I, H)": (p.local_experts, p.intermediate, p.hidden),
+        "(E, I, H)": (*p.up.weight.shape[:2], p.hidden),
         "dtype": p.x.dtype,
         "device": p.x.device,
         "fp8_activations": p.fp8_activations,
@@ -162,6 +163,7 @@ def _quantized_inputs(p: Problem) -> dict[str, object] | None:
 
 
 def contiguous(p: Problem) -> Problem:
-    tensors = {name: getattr(p, name) for name in _PER_CALL}
-    strided = {name: t.contiguous() for name, t in tensors.items() if t is not None and not t.is_contiguous()}
-    return replace(p, **strided) if strided else p
+    for name in _PER_CALL:
+        if (tensor := getattr(p, name)) is not None and not tensor.is_contiguous():
+            p = replace(p, **{name: tensor.contiguous()})
+    return p

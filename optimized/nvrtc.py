@@ -1,5 +1,6 @@
 """Compiling CUDA source at first use and launching it on torch's current stream."""
 
+import array
 import ctypes
 import functools
 import hashlib
@@ -111,8 +112,8 @@ class Kernel:
         config = _config(
             blocks, threads, shared_bytes, cluster, early, torch._C._cuda_getCurrentRawStream(self._device)
         )
-        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        launch = (config, self._function, ctypes.addressof(addresses), 0)
+        addresses = array.array("Q", [*map(ctypes.addressof, arguments)])
+        launch = (config, self._function, addresses.buffer_info()[0], 0)
         if self._driver.cuLaunchKernelEx(*launch)[0]:  # nothing was launched, perhaps for want of a context
             self._bind_context()
             _checked(self._driver.cuLaunchKernelEx(*launch))

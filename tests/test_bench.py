@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import json
+import sys
+import types
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -14,7 +16,7 @@ from moecheck.inputs.building import build
 from moecheck.runs import bench_grid
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, Entry, summary
-from moecheck.runs.tile_tables import table_name
+from moecheck.runs.tile_tables import table_name, tables_for, twins
 from tests.commands import BAD
 
 
@@ -46,6 +48,18 @@ def test_an_h100_borrows_only_the_tables_that_an_engine_lacks_for_it():
     assert name(8, "NVIDIA_H100_80GB_HBM3", "_down") == "E=8,device_name=NVIDIA_H100_80GB_HBM3_down.json"
     assert name(9, "NVIDIA_H100_80GB_HBM3", "") == "E=9,device_name=NVIDIA_H200.json"
     assert name(9, "NVIDIA_L40S", "") == "E=9,device_name=NVIDIA_L40S.json"
+
+
+def test_only_the_twin_of_a_target_gets_borrowed_tables(monkeypatch, tmp_path):
+    engine = types.SimpleNamespace(__file__=tmp_path / "moe.py", get_config_file_name=lambda: "NVIDIA_H100_80GB_HBM3")
+    engine.get_moe_configs = functools.cache(lambda: engine.get_config_file_name())
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.fused_moe.fused_moe", engine)
+    (twin,) = twins(dict.fromkeys(["optimized", "vllm-triton", "vllm-marlin"]))
+    read = []
+    for name in ("vllm-triton", twin, "vllm-triton"):
+        with tables_for(name):
+            read.append(engine.get_moe_configs())
+    assert read == ["NVIDIA_H100_80GB_HBM3", "NVIDIA_H200", "NVIDIA_H100_80GB_HBM3"]
 
 
 def test_each_format_has_its_own_lines():

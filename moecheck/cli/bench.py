@@ -53,9 +53,6 @@ def bench(
     backward: Annotated[
         bool, Option("--backward", help="Forward plus backward, beside trainers: one adapter on plain weights.")
     ] = False,
-    h200_tiles: Annotated[
-        bool, Option(help="On an H100, give vLLM and SGLang their tiles for the H200 where they ship none for it.")
-    ] = True,
     out: Annotated[Path | None, Option(help="A folder for bench.json, and for layers a plot, bench.svg.")] = None,
     device: Device = "auto",
 ) -> None:
@@ -85,7 +82,7 @@ def bench(
     import torch
 
     from moecheck.runs.align_benchmark import measure_alignments
-    from moecheck.runs.tile_tables import borrow_tables
+    from moecheck.runs.tile_tables import twins
     from moecheck.system.device import describe_device, pick_device
 
     gpu = pick_device(device)
@@ -96,7 +93,7 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     say(f"{describe_device(gpu)}. Microseconds: median ± interquartile range of 15, L2 flushed.")
     found: Iterator[tuple[str, Cell]]
-    timed, notes = layers.Contenders({}, {}), []
+    timed = layers.Contenders({}, {})
     if alignment:
         has_vllm = importlib.util.find_spec("vllm") is not None
         found = (("alignment", cell) for cell in measure_alignments(sizes, gpu, has_vllm))
@@ -108,25 +105,27 @@ def bench(
             timed = timed._replace(
                 targets=layers.contenders(["optimized", *["torch-loop"] * (not backward)], {}).targets
             )
-        if h200_tiles and "H100" in describe_device(gpu) and borrow_tables():
-            notes.append("Where vLLM or SGLang ships no tiles for the H100, it has those for the H200.")
+        if "H100" in describe_device(gpu):
+            timed.targets.update(twins(timed.targets))
         found = _timed(cases, sizes, timed.targets, gpu)
 
     panels: dict[str, list[Cell]] = {}
-    cells: list[Cell] = []
     for name, cell in found:
         panels.setdefault(name, []).append(cell)
-        cells.append(cell)
         _show(cell, show_skips=bool(target and not peers) or alignment)
         if out:
-            about = {"left_out": timed.without_time(cells), "notes": notes}
-            _save(out, panels, describe_device(gpu), about, with_plot=not alignment)
+            _save(out, panels, describe_device(gpu), timed.left_out)
+    cells = [cell for each in panels.values() for cell in each]
+    left_out = timed.without_time(cells)
+    if out:
+        _save(out, panels, describe_device(gpu), left_out)
+        if not alignment and any(cell.speedup for cell in cells):
+            title = f"Speed of {next(iter(timed.targets))} over the fastest other target, on {describe_device(gpu)}"
+            (out / "bench.svg").write_text(plot(panels, title), encoding="utf-8")
     say()
     for line in summary(cells):
         say(f"{next(iter(cells[0].entries))}, {line}")
-    for note in notes:
-        say(note)
-    for name, reason in timed.without_time(cells).items():
+    for name, reason in left_out.items():
         say(f"Left out: {name} ({reason:.160}).", "yellow")
     statuses = {entry.status for cell in cells for entry in cell.entries.values()}
     was_timed = any(cell.own.microseconds for cell in cells)
@@ -186,12 +185,9 @@ def _show(cell: Cell, show_skips: bool) -> None:
             say(f"  {name:<{width}} {entry.status}: {entry.reason}")
 
 
-def _save(folder: Path, panels: dict[str, list[Cell]], device: str, about: dict[str, Any], with_plot: bool) -> None:
+def _save(folder: Path, panels: dict[str, list[Cell]], device: str, left_out: dict[str, str]) -> None:
     from moecheck.harness.provenance import versions
 
     cells = [{"model": name} | cell.to_dict() for name, each in panels.items() for cell in each]
-    record = {"format": 1, "device": device, "versions": versions(), "cells": cells, **about}
+    record = {"format": 1, "device": device, "versions": versions(), "cells": cells, "left_out": left_out}
     write_json(folder / "bench.json", record)
-    if with_plot and (timed := [cell for each in panels.values() for cell in each if cell.speedup]):
-        title = f"Speed of {next(iter(timed[0].entries))} over the fastest other target, on {device}"
-        (folder / "bench.svg").write_text(plot(panels, title), encoding="utf-8")

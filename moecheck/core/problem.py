@@ -234,7 +234,7 @@ class Problem:
 
     @property
     def rank(self) -> int:
-        return max(projection.rank for projection in self.projections.values())
+        return max(self.gate.rank if self.gate else 0, self.up.rank, self.down.rank)
 
     def with_projections(self, change: Callable[[str, Projection], Projection]) -> "Problem":
         """The problem with `change(name, projection)` in place of each routed projection."""

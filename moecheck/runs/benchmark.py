@@ -17,6 +17,7 @@ from moecheck.harness.calling import out_of_memory
 from moecheck.inputs.building import build
 from moecheck.oracle import Expectation, expect
 from moecheck.runs.speeds import Cell, Entry
+from moecheck.runs.tile_tables import tables_for
 from moecheck.runs.timing import Ceilings
 from moecheck.system.device import is_healthy
 from moecheck.system.stopwatch import host_microseconds, time_layer
@@ -33,10 +34,11 @@ def measure(
     expectations: list[dict[Precision, Expectation]] = [{} for _ in cells]
     for name, target in targets.items():
         contender = _Contender(target, whole)
-        for cell, known in zip(cells, expectations, strict=True):
-            cell.entries[name] = contender.attempt(cell.case, whole.select(slice(cell.case.tokens)), known)
-            if not is_healthy(device):
-                raise InputError(f"{name} left the device unusable on {cell.case}. {cell.entries[name].reason}")
+        with tables_for(name):
+            for cell, known in zip(cells, expectations, strict=True):
+                cell.entries[name] = contender.attempt(cell.case, whole.select(slice(cell.case.tokens)), known)
+                if not is_healthy(device):
+                    raise InputError(f"{name} left the device unusable on {cell.case}. {cell.entries[name].reason}")
         del contender
         gc.collect()
     yield from cells

@@ -1,13 +1,15 @@
-"""On an H100, vLLM and SGLang get their tuned tiles for the H200, which is the same chip, where they ship none."""
+"""Where vLLM or SGLang ships no tiles for the H100, it is also timed with those for the H200: the same chip."""
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from moecheck.interpreter.patching import wrap
+from moecheck.core.target import Target
 
 # The module that names an engine's tables, and the variable by which a user gives others.
 _ENGINES = {
@@ -15,17 +17,28 @@ _ENGINES = {
     "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config": "SGLANG_MOE_CONFIG_DIR",
 }
 _H100, _H200 = "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"
+_READERS = ("vllm-triton", "vllm-triton-dual", "sglang-experts", "sglang-lora", "sglang-lora-virtual")
+_BORROWING = " (H200 tiles)"
 
 
-def borrow_tables() -> bool:
-    """For the engines that are loaded, from now on. Says whether there is one."""
-    for name, variable in _ENGINES.items():
-        if module := sys.modules.get(name):
-            folders = (os.path.join(os.path.dirname(str(module.__file__)), "configs"), os.environ.get(variable))
-            tables = {table.name for folder in filter(None, folders) for table in Path(folder).rglob("*.json")}
-            wrap(module, "get_config_file_name", functools.partial(table_name, tables))
-            module.get_moe_configs.cache_clear()
-    return any(name in sys.modules for name in _ENGINES)
+def twins(targets: Mapping[str, Target]) -> dict[str, Target]:
+    """Those that read the engines' tables, under other names. Neither choice of tiles is always the faster."""
+    return {f"{name}{_BORROWING}": targets[name] for name in _READERS if name in targets}
+
+
+@contextlib.contextmanager
+def tables_for(name: str) -> Iterator[None]:
+    """While that target is timed."""
+    with contextlib.ExitStack() as stack:
+        for engine, variable in _ENGINES.items():
+            if name.endswith(_BORROWING) and (module := sys.modules.get(engine)):
+                folders = (os.path.join(os.path.dirname(str(module.__file__)), "configs"), os.environ.get(variable))
+                tables = {table.name for folder in filter(None, folders) for table in Path(folder).rglob("*.json")}
+                borrowing = functools.partial(table_name, tables, module.get_config_file_name)
+                stack.enter_context(mock.patch.object(module, "get_config_file_name", borrowing))
+                stack.callback(module.get_moe_configs.cache_clear)
+                module.get_moe_configs.cache_clear()
+        yield
 
 
 def table_name(shipped: Collection[str], name_of: Callable[..., str], *args: Any, **kwargs: Any) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -13,8 +14,7 @@ _RESERVED_BYTES = 1024  # of that, for each thread block
 _MAX_STAGES = 8
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """What the layer computes. Sizes, ranks and bias are arguments, and need no compiling."""
 
     float16: bool
@@ -24,7 +24,7 @@ class Variant:
     weight_on_input: bool = False
 
     def defines(self) -> dict[str, str]:
-        return as_defines(asdict(self) | {"weights": self.weights.upper(), "strip_bytes": STRIP_BYTES[self.weights]})
+        return as_defines(self._asdict() | {"weights": self.weights.upper(), "strip_bytes": STRIP_BYTES[self.weights]})
 
 
 def as_defines(fields: dict[str, str | int]) -> dict[str, str]:

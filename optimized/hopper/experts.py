@@ -16,15 +16,14 @@ from moecheck.optimized.hopper.matmuls import LayerArguments, Matmul
 from moecheck.optimized.hopper.planning import Plan, plan
 from moecheck.optimized.hopper.requirements import ACTIVATIONS, SCALINGS, has_activation
 from moecheck.optimized.hopper.small_batch import SmallBatch
-from moecheck.optimized.launching import cdiv
+from moecheck.optimized.launching import allocate, cdiv
 
 _SMALL_BATCH = SmallBatch()
 _QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
-_HEAD_START = 2000  # cycles: longer than it takes to draw a ticket
 
 
 class _Arguments(ctypes.Structure):
-    _fields_ = (("layer", LayerArguments), ("plan", Plan), ("head_start", ctypes.c_int))
+    _fields_ = (("layer", LayerArguments), ("plan", Plan))
 
 
 class HopperExperts:
@@ -32,8 +31,12 @@ class HopperExperts:
 
     def __init__(self, p: Problem, slots: int, rank: int, batch_invariant: bool) -> None:
         self.rank = (rank + -rank % RANK_GROUP) * bool(slots)
-        self._layout, self._batch_invariant = fragments.layout_of(p.up), batch_invariant
+        self._layout = fragments.layout_of(p.up)
+        self._small_batch = 0 if batch_invariant else small_batch.most_pairs(p.hidden, p.intermediate)
         self._matmuls = [Matmul(sides, p.x, slots, self.rank) for sides in _sides(p)]
+        self._fixed = LayerArguments(  # what no call changes
+            *(each.arguments for each in self._matmuls), experts=p.local_experts, rank_groups=self.rank // RANK_GROUP
+        )
         self._shared_a = p.x.new_zeros(1, dtype=torch.bool)  # on the device, so that a captured graph follows it
         self._has_one_a = [True] * slots
 
@@ -46,17 +49,15 @@ class HopperExperts:
             self._shared_a.fill_(all(self._has_one_a))
 
     def __call__(self, p: Problem, shape: Shape | SmallBatch | None = None) -> tuple[Tensor, Tensor]:
-        f, P, adapted = p.activation, p.topk_ids.numel(), bool(self.rank and p.slots)
+        f, P, E, adapted = p.activation, p.topk_ids.numel(), p.experts, bool(self.rank and p.slots)
         if not has_activation(f):
             raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
         variant = Variant(p.x.dtype == torch.float16, self._layout, f.gated, f.curve, p.weight_on_input)
-        if shape is None and not self._batch_invariant and small_batch.suits(P, p.hidden, p.intermediate):
-            shape = _SMALL_BATCH
-        shape = shape or choose_shape(P / p.experts, self._layout)
+        shape = shape or (_SMALL_BATCH if self._small_batch >= P else choose_shape(P / E, self._layout))
 
         layer, hidden, down, _held = self._arguments(p, adapted)
         token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
-        pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, p.experts)
+        pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, E)
         if isinstance(shape, SmallBatch):
             small_batch.launch(p.x.device, variant, shape, layer, pairs, types)
         else:
@@ -66,21 +67,21 @@ class HopperExperts:
     def _arguments(self, p: Problem, adapted: bool) -> tuple[LayerArguments, Tensor, Tensor, list[Tensor]]:
         """With the hidden values, down's results, and the other tensors that they point to."""
         x, P = p.x.clone() if p.x.data_ptr() % 16 else p.x, p.topk_ids.numel()
-        layer = LayerArguments(self._matmuls[0].arguments, self._matmuls[1].arguments)
+        layer = LayerArguments.from_buffer_copy(self._fixed)
         first, second = layer.first, layer.second
         hidden, down, held = x.new_empty(P, first.outputs), x.new_empty(P, second.outputs), [x]
         first.source, first.pairs_per_row = x.data_ptr(), p.top_k
         first.out = second.source = hidden.data_ptr()
         second.out = down.data_ptr()
-        layer.experts, layer.rank_groups = p.local_experts, self.rank // RANK_GROUP
         layer.alpha, layer.limit = p.activation.alpha, p.activation.limit
         if p.weight_on_input:
             held.append(p.topk_weights.float())
             layer.input_weights = held[-1].data_ptr()
         if adapted:
-            held.append(x.new_empty(P * RANK_GROUP * (first.a_groups + second.a_groups)))
-            first.shrunk = held[-1].data_ptr()
-            second.shrunk = first.shrunk + 2 * P * RANK_GROUP * first.a_groups
+            group_bytes = 2 * P * RANK_GROUP
+            sizes = (group_bytes * first.a_groups, group_bytes * second.a_groups)
+            shrunk, (first.shrunk, second.shrunk) = allocate(x.device, sizes)
+            held.append(shrunk)
             layer.shared_a = self._shared_a.data_ptr()
         for matmul, q in ((first, p.up), (second, p.down)):
             if rule := q.input_quantization:
@@ -102,16 +103,14 @@ def _launch(
     kernel = experts_kernel(device, variant, shape)
     planned, _plan_memory = plan(device, pairs, types, layer.experts, shape)
     if variant.weights == "fp8":
-        held = []
-        for matmul, rows in ((layer.first, T), (layer.second, pairs.count)):
-            held.append(x.new_empty(rows * (matmul.inputs + 4 * matmul.steps), dtype=torch.uint8))
-            matmul.codes = held[-1].data_ptr()
-            matmul.scales = matmul.codes + rows * matmul.inputs
-        a_block = max(1, _QUANTIZED_STEPS // layer.first.steps)
-        arguments = (layer.first, ctypes.c_int(T), ctypes.c_int(a_block))
+        first, second, P = layer.first, layer.second, pairs.count
+        sizes = (T * first.inputs, P * second.inputs, 4 * T * first.steps, 4 * P * second.steps)
+        _fp8_memory, (first.codes, second.codes, first.scales, second.scales) = allocate(device, sizes)
+        a_block = max(1, _QUANTIZED_STEPS // first.steps)
+        arguments = (first, ctypes.c_int(T), ctypes.c_int(a_block))
         quantizing_kernel(device, variant, shape).launch(cdiv(T, a_block), 128, 0, arguments, early=True)
     blocks = shape.blocks_per_sm * _processors(device)
-    kernel.launch(blocks, shape.threads, kernel.max_shared_bytes, [_Arguments(layer, planned, _HEAD_START)], early=True)
+    kernel.launch(blocks, shape.threads, kernel.max_shared_bytes, [_Arguments(layer, planned)], early=True)
 
 
 @functools.cache

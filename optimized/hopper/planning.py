@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 
 import torch
 from torch import Tensor
@@ -10,11 +9,12 @@ from torch import Tensor
 from moecheck.core.errors import Unsupported
 from moecheck.optimized import nvrtc, pairs_cuda
 from moecheck.optimized.hopper.compiling import Shape
+from moecheck.optimized.launching import allocate
 
 MAX_BINS = 18_000  # local experts times one more than the slots: three counters each must fit in shared memory
 CLUSTER_PAIRS = 1024  # past this, a cluster of eight thread blocks shares the pairs
 _MAX_PAIRS = 2**31 - 2**16
-_RUN_WORDS = 8
+_TOTALS_BYTES, _RUN_BYTES = 16, 32
 
 
 class Plan(ctypes.Structure):
@@ -33,10 +33,10 @@ def plan(
     if P > _MAX_PAIRS:
         raise Unsupported(f"{P} pairs do not fit int32 positions")
     blocks = min(E, P) + P // shape.widest
-    words = (4, _RUN_WORDS * blocks, _RUN_WORDS * min(P, blocks + E * L) * bool(L), 2 * P, blocks)
-    memory = torch.empty(sum(words), dtype=torch.int32, device=device)
-    out = Plan(*itertools.accumulate([4 * count for count in words[:-1]], initial=memory.data_ptr()))
-    arguments = (pairs, out, *map(ctypes.c_int, (E, shape.widest, shape.width_step)))
+    segments = min(P, blocks + E * L) if L else 0
+    memory, addresses = allocate(device, (_TOTALS_BYTES, _RUN_BYTES * blocks, _RUN_BYTES * segments, 8 * P, 4 * blocks))
+    out = Plan(*addresses)
+    arguments = (pairs, out, ctypes.c_int(E), ctypes.c_int(shape.widest), ctypes.c_int(shape.width_step))
     parts = 8 if P > CLUSTER_PAIRS else 1
     _kernel(device, types).launch(parts, pairs_cuda.THREADS, 12 * E * (L + 1), arguments, cluster=parts)
     return out, memory

@@ -24,8 +24,8 @@ class SmallBatch:
     least_steps: int = 2  # for each warp that shares a row's inputs
 
 
-def suits(pairs: int, hidden: int, intermediate: int) -> bool:
-    return pairs <= (MAX_PAIRS if hidden * intermediate <= _LARGE else _MAX_PAIRS_OF_LARGE)
+def most_pairs(hidden: int, intermediate: int) -> int:
+    return MAX_PAIRS if hidden * intermediate <= _LARGE else _MAX_PAIRS_OF_LARGE
 
 
 class _Arguments(ctypes.Structure):

@@ -9,6 +9,7 @@
 
 // What each thread starts with. The warps that load then give some to those that multiply.
 constexpr int REGISTERS = 65536 / ((TEAMS + 1) * TEAM * BLOCKS_PER_SM) / 8 * 8;
+constexpr u32 HEAD_START = 2000;  // cycles, of an SM's first thread block over its second: longer than drawing a ticket
 
 extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
     experts(const __grid_constant__ Arguments args) {
@@ -33,7 +34,7 @@ extern "C" __global__ void __launch_bounds__((TEAMS + 1) * TEAM, BLOCKS_PER_SM)
     if (warp == 0) {
       // So that a few tiles go to as many SMs, and not in twos to those that are nearest to the queue.
       if (BLOCKS_PER_SM > 1 && blockIdx.x >= gridDim.x / BLOCKS_PER_SM)
-        for (const u32 began = clock(); u32(clock()) - began < args.head_start;) {}
+        for (const u32 began = clock(); u32(clock()) - began < HEAD_START;) {}
       stream_weights(args, shared);
       allow_next_kernel();
     } else if (warp == 1) {

@@ -47,7 +47,9 @@ class Product {
     Cores::see_copies();
     return shared_address(shared.tokens[stage.at]);
   }
-  __device__ void release(int at) {
+  // The copy engine may then overwrite the stage, so its loads must have been served. A `wgmma` has waited for its own.
+  __device__ void release(int at, bool may_be_loading = N <= BY_WARP_UP_TO) {
+    if (may_be_loading) fence_for_async_proxy();
     __syncwarp();
     if (thread % WARP == 0) shared.empty[at].arrive();
   }
@@ -112,7 +114,7 @@ class Product {
 #pragma unroll 1
     for (int left = m.steps; left > 0; --left) {
       const u32 tokens = acquire();
-      if (N <= 16) fence_for_async_proxy();
+      if (N <= BY_WARP_UP_TO) fence_for_async_proxy();
 #pragma unroll
       for (int first = 0; first < 2; first += SIDES) {
         uint4 a[SIDES][4];
@@ -129,9 +131,7 @@ class Product {
           sums[first + side][at] += part[side][at] * (of_weights * (at % 2 ? of_pairs.y : of_pairs.x));
         }
       }
-      // No product has waited for the scales, so the copy engine could overwrite them before their loads are served.
-      fence_for_async_proxy();
-      release(stage.at);
+      release(stage.at, true);  // no product has waited for the scales
       stage.advance();
     }
   }

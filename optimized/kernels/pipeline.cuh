@@ -16,7 +16,6 @@ __device__ int tiles_for(int parts, int a_tile) { return (parts + a_tile - 1) / 
 
 struct Arguments : Layer {
   Plan plan;
-  int head_start;  // in cycles, of an SM's first thread block over its second
 };
 
 enum Job { SHRINK, PROJECT, QUANTIZE };

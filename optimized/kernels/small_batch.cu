@@ -54,9 +54,10 @@ __device__ void leave_early() {
   if (blockIdx.x == 0) await_previous_kernel();
 }
 
-// A thread block has 16 ranks of one pair.
+// A thread block has 16 ranks of one pair. The next kernel starts only once their common input is complete, so that
+// it can multiply beside this one, and need not wait until it expands.
 extern "C" __global__ void __launch_bounds__(THREADS, 4) shrink(const __grid_constant__ Arguments args, Launch launch) {
-  allow_next_kernel();
+  if (launch.matmul == 0) allow_next_kernel();
   const Matmul& m = args.matmuls[launch.matmul];
   const int pair = blockIdx.x / m.a_groups, group = blockIdx.x % m.a_groups, lane = threadIdx.x % WARP;
   const int expert = args.pairs.expert_of(pair), slot = args.pairs.slot_of(pair);
@@ -66,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) shrink(const __grid_con
   const u64 step_bytes = m.a_groups * GROUP_BYTES;
   if (threadIdx.x < m.a_steps) prefetch_bulk(lora_a + threadIdx.x * step_bytes, GROUP_BYTES);
   await_previous_kernel();
+  allow_next_kernel();
 
   const Element* row = lane < 4 ? m.in + u64(pair / m.pairs_per_row) * m.inputs : nullptr;
   float sums[4] = {};
@@ -162,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (m.affine && threadIdx.x == 0) prefetch_bulk(m.affine + (u64(expert) * m.strips + strip) * TEAM / 2, 8 * TEAM);
   const int up_offset = launch.matmul == 1 || args.has_one_a() ? 0 : 16 * args.rank_groups;
   __syncthreads();
-  if (launch.matmul == 1) await_previous_kernel();
+  if (launch.matmul == 1 && args.pairs.slots == 0) await_previous_kernel();  // else its shrink has
 
 #pragma unroll 1
   for (int first = 0; first < count; first += COLUMNS) {

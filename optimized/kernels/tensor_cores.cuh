@@ -9,7 +9,9 @@ template <int N, bool ADDS>
 __device__ void wgmma_fp8(float* sums, const uint4& a, u64 b);  // with 32 inputs in place of 16
 #include "wgmma.cuh"  // their operand lists, written out by hopper/compiling.py
 
-template <int N, bool BY_WARP = (N <= 16)>
+constexpr int BY_WARP_UP_TO = 16;  // pairs
+
+template <int N, bool BY_WARP = (N <= BY_WARP_UP_TO)>
 struct TensorCores {
   struct Operand {
     u64 descriptor;
