@@ -182,6 +182,15 @@ def test_one_shard_without_its_index_is_not_all_layers(mixtral, tmp_path):
         plan(Pins(), "cpu", str(shard), ALL_LAYERS)
 
 
+def test_a_layer_that_has_lost_its_experts_is_not_passed_over(mixtral, tmp_path):
+    shutil.copy(mixtral / "config.json", tmp_path)
+    kept = {name: t for name, t in load_sharded(mixtral).items() if not (".layers.0." in name and "experts" in name)}
+    save_file(kept, tmp_path / "model.safetensors")
+    assert only_case(tmp_path).source.layer == 1
+    with pytest.raises(InputError, match=r"layers\.0\.\w+\.gate\.weight, but no experts"):
+        plan(Pins(), "cpu", str(tmp_path), ALL_LAYERS)
+
+
 @pytest.mark.parametrize("prompt", [None, PROMPT])
 def test_a_failure_on_a_checkpoint_is_looked_into_with_cases_that_fit_it(prompt, mixtral):
     def without_down_adapter(p):

@@ -116,6 +116,15 @@ def test_a_patched_model_trains_as_pefts_own_and_saves_the_same_file(family, dev
     torch.testing.assert_close(*files, rtol=1e-2, atol=1e-5)
 
 
+def test_patched_experts_give_the_same_bits_under_torch_compile(device):
+    model = adapted("qwen3", device)
+    experts = model.get_submodule(optimized.patch_experts(model)[0])
+    x = torch.randn(3, model.config.hidden_size, device=device)
+    routing = torch.tensor([[0, 1]] * 3, device=device), torch.rand(3, 2, device=device)
+    compiled = torch.compile(lambda x: experts(2 * x, *routing), backend="eager")
+    assert torch.equal(compiled(x), experts(2 * x, *routing))
+
+
 def test_what_the_patched_layer_would_pass_by_is_refused():
     with pytest.raises(Unsupported, match="an adapter on another parameter"):
         optimized.patch_experts(adapted("gpt-oss", "cpu", ["experts.down_proj_bias"]))

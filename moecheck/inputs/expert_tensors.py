@@ -13,10 +13,9 @@ from moecheck.inputs.checkpoint import Checkpoint
 from moecheck.inputs.model_config import LayerConfig
 
 # A layer's number, the rest of its MoE block's name, and the tensor's name within the block.
-_EXPERT_TENSOR = re.compile(
-    r"((?:.*\.)?(?:layers|blocks|h)\.(\d{1,5})\.(?:\w+\.)*?)"
-    r"((?:experts\.|(?:in|out)put_linear\.|(?<=\.moe\.)(?:gate|up|down)_proj\.).*)"
-)
+_BLOCK = r"((?:.*\.)?(?:layers|blocks|h)\.(\d{1,5})\.(?:\w+\.)*?)"
+_EXPERT_TENSOR = re.compile(_BLOCK + r"((?:experts\.|(?:in|out)put_linear\.|(?<=\.moe\.)(?:gate|up|down)_proj\.).*)")
+_ROUTER_TENSOR = re.compile(_BLOCK + r"(?:gate|router)\.(?:\w+\.)?weight")
 _OTHER_PARTS = re.compile(r"(?<![a-z])(?:vision|visual|audio|talker|mtp|shared|attention|attn)(?![a-z])")
 _ROUTER_BIAS = "experts.e_score_correction_bias"
 _PROJECTIONS = {
@@ -107,6 +106,14 @@ def moe_blocks(checkpoint: Checkpoint) -> dict[int, list[Block]]:
         if is_of_language_model(prefix):
             blocks[layer].append(Block(prefix, tuple(names[layer, prefix])))
     return dict(blocks)
+
+
+def routers_without_experts(checkpoint: Checkpoint) -> list[str]:
+    """Their tensors, in layers that are named as those with experts are."""
+    blocks = moe_blocks(checkpoint)
+    kinds = {re.sub(r"\d+", "", block.prefix) for each in blocks.values() for block in each}
+    routers = filter(None, map(_ROUTER_TENSOR.fullmatch, checkpoint.files))
+    return [found[0] for found in routers if int(found[2]) not in blocks and re.sub(r"\d+", "", found[1]) in kinds]
 
 
 def is_of_language_model(name: str) -> bool:

@@ -177,6 +177,7 @@ def _from_checkpoint(
     # These import torch, which the command otherwise leaves to its worker.
     from moecheck.inputs.capture import tokenize
     from moecheck.inputs.checkpoint import Checkpoint
+    from moecheck.inputs.expert_tensors import routers_without_experts
     from moecheck.inputs.experts import StoredExperts, moe_layers
 
     checkpoint = Checkpoint(model)
@@ -187,6 +188,8 @@ def _from_checkpoint(
         tokens = tokens or (length,)
     if layers == ALL_LAYERS and checkpoint.lack:
         raise InputError(f"--layer all cannot be met: {checkpoint.lack}")
+    if layers == ALL_LAYERS and (routers := routers_without_experts(checkpoint)):
+        raise InputError(f"--layer all cannot be met: {model} has {routers[0]}, but no experts in that layer")
     present = moe_layers(checkpoint)
     available = _adapted_layers(adapters) if adapters else present
     chosen, doubts = _chosen_layers(layers, available), []

@@ -93,6 +93,8 @@ def _candidates(experts: Any) -> Iterator[Activation]:
 
 
 def _forward(module: Any, f: Activation, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():  # not as a decorator, which would import the compiler for every user
+        return torch.compiler.disable(_forward)(module, f, hidden_states, *args, **kwargs)
     if len(routing := [*args, *kwargs.values()]) != 2:
         raise Unsupported("the experts take only x, top-k ids and top-k weights; PEFT mixes no adapters on them")
     topk_ids, topk_weights = (each.flatten(0, -2) for each in sorted(routing, key=torch.is_floating_point))
