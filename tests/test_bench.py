@@ -54,7 +54,9 @@ def test_only_the_twin_of_a_target_gets_borrowed_tables(monkeypatch, tmp_path):
     engine = types.SimpleNamespace(__file__=tmp_path / "moe.py", get_config_file_name=lambda: "NVIDIA_H100_80GB_HBM3")
     engine.get_moe_configs = functools.cache(lambda: engine.get_config_file_name())
     monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.fused_moe.fused_moe", engine)
-    (twin,) = twins(dict.fromkeys(["optimized", "vllm-triton", "vllm-marlin"]))
+    targets = dict.fromkeys(["optimized", "vllm-triton", "vllm-marlin"])
+    assert not twins(targets, "NVIDIA H100 PCIe")
+    (twin,) = twins(targets, "NVIDIA H100 80GB HBM3")
     read = []
     for name in ("vllm-triton", twin, "vllm-triton"):
         with tables_for(name):

@@ -105,8 +105,7 @@ def bench(
             timed = timed._replace(
                 targets=layers.contenders(["optimized", *["torch-loop"] * (not backward)], {}).targets
             )
-        if "H100" in describe_device(gpu):
-            timed.targets.update(twins(timed.targets))
+        timed.targets.update(twins(timed.targets, torch.cuda.get_device_name(gpu)))
         found = _timed(cases, sizes, timed.targets, gpu)
 
     panels: dict[str, list[Cell]] = {}
@@ -114,14 +113,11 @@ def bench(
         panels.setdefault(name, []).append(cell)
         _show(cell, show_skips=bool(target and not peers) or alignment)
         if out:
-            _save(out, panels, describe_device(gpu), timed.left_out)
+            _save(out, panels, describe_device(gpu), timed.left_out, with_plot=not alignment)
     cells = [cell for each in panels.values() for cell in each]
     left_out = timed.without_time(cells)
     if out:
-        _save(out, panels, describe_device(gpu), left_out)
-        if not alignment and any(cell.speedup for cell in cells):
-            title = f"Speed of {next(iter(timed.targets))} over the fastest other target, on {describe_device(gpu)}"
-            (out / "bench.svg").write_text(plot(panels, title), encoding="utf-8")
+        _save(out, panels, describe_device(gpu), left_out, with_plot=False)
     say()
     for line in summary(cells):
         say(f"{next(iter(cells[0].entries))}, {line}")
@@ -185,9 +181,12 @@ def _show(cell: Cell, show_skips: bool) -> None:
             say(f"  {name:<{width}} {entry.status}: {entry.reason}")
 
 
-def _save(folder: Path, panels: dict[str, list[Cell]], device: str, left_out: dict[str, str]) -> None:
+def _save(folder: Path, panels: dict[str, list[Cell]], device: str, left_out: dict[str, str], with_plot: bool) -> None:
     from moecheck.harness.provenance import versions
 
     cells = [{"model": name} | cell.to_dict() for name, each in panels.items() for cell in each]
     record = {"format": 1, "device": device, "versions": versions(), "cells": cells, "left_out": left_out}
     write_json(folder / "bench.json", record)
+    if with_plot and (timed := [cell for each in panels.values() for cell in each if cell.speedup]):
+        title = f"Speed of {next(iter(timed[0].entries))} over the fastest other target, on {device}"
+        (folder / "bench.svg").write_text(plot(panels, title), encoding="utf-8")

@@ -15,7 +15,7 @@ from moecheck.inputs.model_config import LayerConfig
 # A layer's number, the rest of its MoE block's name, and the tensor's name within the block.
 _BLOCK = r"((?:.*\.)?(?:layers|blocks|h)\.(\d{1,5})\.(?:\w+\.)*?)"
 _EXPERT_TENSOR = re.compile(_BLOCK + r"((?:experts\.|(?:in|out)put_linear\.|(?<=\.moe\.)(?:gate|up|down)_proj\.).*)")
-_ROUTER_TENSOR = re.compile(_BLOCK + r"(?:gate|router)\.(?:\w+\.)?weight")
+_ROUTER_TENSOR = re.compile(_BLOCK + r"(?:gate|router)\.(?:\w+\.)?q?weight(?:_packed)?")
 _OTHER_PARTS = re.compile(r"(?<![a-z])(?:vision|visual|audio|talker|mtp|shared|attention|attn)(?![a-z])")
 _ROUTER_BIAS = "experts.e_score_correction_bias"
 _PROJECTIONS = {

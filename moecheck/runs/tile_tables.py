@@ -17,13 +17,15 @@ _ENGINES = {
     "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config": "SGLANG_MOE_CONFIG_DIR",
 }
 _H100, _H200 = "NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"
-_READERS = ("vllm-triton", "vllm-triton-dual", "sglang-experts", "sglang-lora", "sglang-lora-virtual")
-_BORROWING = " (H200 tiles)"
+_READERS = ("vllm-triton", "sglang-experts", "sglang-lora")  # how their names start
+_BORROWING = " (may borrow tiles)"
 
 
-def twins(targets: Mapping[str, Target]) -> dict[str, Target]:
+def twins(targets: Mapping[str, Target], card: str) -> dict[str, Target]:
     """Those that read the engines' tables, under other names. Neither choice of tiles is always the faster."""
-    return {f"{name}{_BORROWING}": targets[name] for name in _READERS if name in targets}
+    if card.replace(" ", "_") != _H100:
+        return {}
+    return {f"{name}{_BORROWING}": target for name, target in targets.items() if name.startswith(_READERS)}
 
 
 @contextlib.contextmanager
