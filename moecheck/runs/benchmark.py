@@ -77,7 +77,7 @@ class _Contender:
             return Entry(verdict.status, verdict.reason)
         return Entry("pass", "", timing.median, timing.spread, workspace, in_graph, host)
 
-    def _workspace(self, call: Callable[[], Any]) -> int:
+    def _workspace(self, call: Callable[[], Any]) -> int | None:
         """The most that a call holds beside its inputs and weights, its output included."""
         gc.collect()  # or what an earlier layer left might be freed during the call, and count against it
         before = requested_bytes("current")
@@ -86,6 +86,8 @@ class _Contender:
         before = requested_bytes("current")
         torch.cuda.reset_peak_memory_stats()
         call()
+        if getattr(self._layer, "shares_its_workspace", False):
+            return None
         return max(0, self._kept) + requested_bytes("peak") - before
 
 
