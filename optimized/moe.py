@@ -142,7 +142,7 @@ class MoELayer:
 
 def layer_kind(p: Problem) -> dict[str, object]:
     return {
-        "(E, I, H)": (*p.up.weight.shape[:2], p.hidden),
+        "(E, I, H)": (p.local_experts, p.intermediate, p.hidden),
         "dtype": p.x.dtype,
         "device": p.x.device,
         "fp8_activations": p.fp8_activations,

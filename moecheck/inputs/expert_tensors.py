@@ -108,9 +108,8 @@ def moe_blocks(checkpoint: Checkpoint) -> dict[int, list[Block]]:
     return dict(blocks)
 
 
-def routers_without_experts(checkpoint: Checkpoint) -> list[str]:
-    """Their tensors, in layers that are named as those with experts are."""
-    blocks = moe_blocks(checkpoint)
+def routers_outside(checkpoint: Checkpoint, blocks: dict[int, list[Block]]) -> list[str]:
+    """Their tensors, in other layers that are named as those of `blocks` are."""
     kinds = {re.sub(r"\d+", "", block.prefix) for each in blocks.values() for block in each}
     routers = filter(None, map(_ROUTER_TENSOR.fullmatch, checkpoint.files))
     return [found[0] for found in routers if int(found[2]) not in blocks and re.sub(r"\d+", "", found[1]) in kinds]

@@ -18,7 +18,7 @@ from moecheck.core.input_quantization import RULES, UNQUANTIZED, InputQuantizati
 from moecheck.core.layouts import split_gate_up
 from moecheck.core.problem import Projection
 from moecheck.inputs.checkpoint import Checkpoint
-from moecheck.inputs.expert_tensors import Block, StoredProjection, moe_blocks, stored_projections
+from moecheck.inputs.expert_tensors import Block, StoredProjection, moe_blocks, routers_outside, stored_projections
 from moecheck.inputs.model_config import LayerConfig
 from moecheck.inputs.model_formula import check_family, read_activation, weight_on_input
 from moecheck.inputs.quantization_config import QuantizationConfig
@@ -30,6 +30,10 @@ _TENSORS = ("weight", "scales", "zeros", "global_scales", "bias")
 
 def moe_layers(checkpoint: Checkpoint) -> list[int]:
     return list(_blocks(checkpoint))
+
+
+def routers_without_experts(checkpoint: Checkpoint) -> list[str]:
+    return routers_outside(checkpoint, _blocks(checkpoint))
 
 
 @functools.lru_cache(maxsize=1)

@@ -177,8 +177,7 @@ def _from_checkpoint(
     # These import torch, which the command otherwise leaves to its worker.
     from moecheck.inputs.capture import tokenize
     from moecheck.inputs.checkpoint import Checkpoint
-    from moecheck.inputs.expert_tensors import routers_without_experts
-    from moecheck.inputs.experts import StoredExperts, moe_layers
+    from moecheck.inputs.experts import StoredExperts, moe_layers, routers_without_experts
 
     checkpoint = Checkpoint(model)
     if prompt is not None:
