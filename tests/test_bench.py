@@ -9,14 +9,17 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from moecheck import Case, judge
+from moecheck.core.target import FunctionTarget
 from moecheck.harness.loading import load_target
 from moecheck.inputs.building import build
-from moecheck.runs import bench_grid
+from moecheck.runs import bench_grid, benchmark
 from moecheck.runs.speed_plot import plot
 from moecheck.runs.speeds import Cell, Entry, summary
 from moecheck.runs.tile_tables import table_name, tables_for, twins
+from moecheck.runs.timing import Ceilings
 from tests.commands import BAD
 
 
@@ -116,6 +119,26 @@ def test_the_plot_has_a_point_for_each_ratio_and_keeps_names_as_text():
     assert len(heights) == 3
     assert heights[0] < heights[1] < heights[2]
     assert {"<model>", "a & b"} <= set(picture.itertext())
+
+
+def test_every_batch_is_judged_and_the_first_failure_is_diagnosed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(benchmark, "requested_bytes", lambda when: 0)
+    right = load_target("torch-loop")
+
+    def zero_but_for_eight(p):
+        return right.prepare(p)(p) * (p.tokens == 8)
+
+    targets = {"right": right, "wrong": FunctionTarget(zero_but_for_eight)}
+    case, cpu = Case(16, 32, 32, 4, 2), torch.device("cpu")
+    cells = list(benchmark.measure(case, (4, 8, 16), targets, cpu, Ceilings(1e12, 1e12)))
+    assert all(each.own.microseconds for each in cells)
+    first, between, later = (each.entries["wrong"] for each in cells)
+    assert (first.status, between.status, later.status) == ("fail", "pass", "fail")
+    assert "The output there is zero" in first.reason
+    assert "as it was for a smaller batch" in later.reason
+    assert later.microseconds is None
 
 
 @pytest.mark.gpu

@@ -49,6 +49,7 @@ class _Contender:
         self._target, self._whole = target, whole
         self._layer: Layer | None = None
         self._kept = 0  # bytes that its calls have allocated and not given back: a workspace that it keeps
+        self._has_failed = False  # a diagnosis costs many verdicts, so only the first failure gets one
 
     def attempt(self, case: Case, p: Problem, expectations: dict[Precision, Expectation]) -> Entry:
         precision = self._target.precision
@@ -73,8 +74,10 @@ class _Contender:
             return Entry("oom", lack) if lack else Entry("crash", f"{type(error).__name__}: {error}")
         if precision not in expectations:
             expectations[precision] = expect(p, precision)
-        if not (verdict := expectations[precision].judge(output, measure=False)):
-            return Entry(verdict.status, verdict.reason)
+        verdict = expectations[precision].judge(output, diagnose=not self._has_failed, measure=False)
+        if not verdict:
+            self._has_failed |= verdict.status == "fail"
+            return Entry(verdict.status, verdict.reason or "The output is wrong, as it was for a smaller batch.")
         return Entry("pass", "", timing.median, timing.spread, workspace, in_graph, host)
 
     def _workspace(self, call: Callable[[], Any]) -> int | None:

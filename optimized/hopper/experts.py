@@ -32,7 +32,7 @@ class HopperExperts:
     def __init__(self, p: Problem, slots: int, rank: int, batch_invariant: bool) -> None:
         self.rank = (rank + -rank % RANK_GROUP) * bool(slots)
         self._layout = fragments.layout_of(p.up)
-        self._small_batch = 0 if batch_invariant else small_batch.most_pairs(p.hidden, p.intermediate)
+        self._most_small_pairs = 0 if batch_invariant else small_batch.most_pairs(p.hidden, p.intermediate)
         self._matmuls = [Matmul(sides, p.x, slots, self.rank) for sides in _sides(p)]
         self._fixed = LayerArguments(  # what no call changes
             *(each.arguments for each in self._matmuls), experts=p.local_experts, rank_groups=self.rank // RANK_GROUP
@@ -53,7 +53,7 @@ class HopperExperts:
         if not has_activation(f):
             raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
         variant = Variant(p.x.dtype == torch.float16, self._layout, f.gated, f.curve, p.weight_on_input)
-        shape = shape or (_SMALL_BATCH if self._small_batch >= P else choose_shape(P / E, self._layout))
+        shape = shape or (_SMALL_BATCH if self._most_small_pairs >= P else choose_shape(P / E, self._layout))
 
         layer, hidden, down, _held = self._arguments(p, adapted)
         token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
