@@ -148,6 +148,15 @@ def test_a_kernel_that_scales_in_16_bits_must_say_so(device):
     assert judge(p, InTheDtypeOfX(p)(p), InTheDtypeOfX.precision)
 
 
+def test_a_contract_that_zeros_would_pass_is_never_advised(device):
+    p = build(Case(7, 64, 32, 4, 2, input_quantization="fp8-static", values="cancelling"), device)
+    one_expert = replace(p, topk_weights=p.topk_weights * (p.topk_ids == 0))
+    output = reference.layer(one_expert).to(p.x.dtype)
+    assert judge(p, output, InTheDtypeOfX.precision).status == "inconclusive"
+    verdict = judge(p, output)
+    assert (verdict.cause, verdict.looser_contract) == ("expert missing", "")
+
+
 def test_padding_rows_may_hold_anything_but_real_ones_may_not(device):
     p = build(Case(8, 64, 32, 2, 1, padded_tokens=True, input_quantization="fp8-tensor"), device)
     assert p.x.isnan().all(1).tolist() == p.padding.tolist() == [False] * 6 + [True] * 2

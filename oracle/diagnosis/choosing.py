@@ -150,9 +150,10 @@ def _looser_contract(e: Evidence, contract: Contract) -> str:
 
 
 def _z_if_passing(e: Evidence, s: Subject, contract: Contract) -> Tensor | None:
-    """Of the output as an answer to `s` under that contract."""
+    """Of the output as an answer to `s` under that contract. Where zeros would pass as well, that tells nothing."""
     s = with_known_scales(s, contract)
     truth, variance = outputs(s, Variance(contract)).unbind(1)
     limits = Limits.of(s, truth, variance.sqrt(), contract, len(e.all_truth))
     z = limits.z(e.output)
-    return z if worst(limits.scores(z))[0] <= 1 else None
+    output_used, zeros_used = (worst(limits.scores(each))[0] for each in (z, limits.z(torch.zeros_like(e.output))))
+    return z if output_used <= 1 < zeros_used else None
