@@ -300,7 +300,7 @@ def test_a_target_with_no_backward_pass_fails_and_a_wrong_forward_pass_is_named(
 
 
 def test_a_failing_rank_is_named(device):
-    result = run_case(replace(SMALL, split=Split(ep=2)), FAULTS["remote-rows-unwritten"].target, device)
+    result = run_case(replace(SMALL, split=Split(ep=2)), FAULTS["remote-weight-gradients-unwritten"].target, device)
     assert result.reason.startswith("Rank 0 of 2 (experts 0-1): The gradient of topk_weights is not finite")
 
 

@@ -57,7 +57,7 @@ class SquareWeightTransposed(Trainer):
 
 
 @planted("parallel", "transformers 48205", "unused gradient", "not finite")
-class RemoteRowsUnwritten(Trainer):
+class RemoteWeightGradientsUnwritten(Trainer):
     """The routing weights of other ranks' pairs get whatever their memory held."""
 
     def new_sum(self, name: str, like: Tensor) -> Tensor:
