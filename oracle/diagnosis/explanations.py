@@ -255,10 +255,11 @@ def _weight_decodings(e: Evidence) -> Iterator[Explanation]:
 def _short_sums(e: Evidence) -> Iterator[Explanation]:
     p = e.problem
     for tile in _TILES:
-        # With no whole tile, a product is just missing, which has many other causes.
-        if p.projections and tile <= min(p.hidden, p.intermediate) and (p.hidden % tile or p.intermediate % tile):
-            output = outputs(p, _Altered({}, tile))[:, 0]
-            yield Explanation("inputs missing", f"The matmuls stop at the last whole tile of {tile} inputs.", output)
+        if p.projections and (p.hidden % tile or p.intermediate % tile):
+            sentence = f"The matmuls stop at the last whole tile of {tile} inputs."
+            if tile > min(p.hidden, p.intermediate):  # a product is just missing, which has other causes too
+                sentence = f"A matmul of under {tile} inputs adds nothing, as if it stopped at the last whole tile."
+            yield Explanation("inputs missing", sentence, outputs(p, _Altered({}, tile))[:, 0])
         if tile < p.rank:
             kept = {
                 Term(name, "ranks"): torch.arange(q.rank).to(p.x.device) < tile for name, q in p.projections.items()
