@@ -82,6 +82,7 @@ def _space(run: dict[str, Any]) -> Space:
 
 def _identity(run: dict[str, Any]) -> dict[str, Any]:
     """Steered shards may have their own seeds."""
-    settings = run["settings"] | {name: run[name] for name in ("commit", "supports", "max_cases")}
+    settings = run["settings"] | {name: run[name] for name in ("commit", "max_cases")}
+    settings |= {"supports": Supports(**run["supports"])}  # limits that an older run does not list have their defaults
     settings |= {"shard": run["settings"]["shard"][1], "the target's code": run["fingerprint"]}
     return settings | {"seed": None} if settings["steer"] else settings

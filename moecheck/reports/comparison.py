@@ -29,14 +29,16 @@ def compare(run: Run, baseline: Run) -> tuple[dict[str, Any], list[dict[str, Any
         outcomes[_outcome(earlier.get(row), row, is_old_bug)].append(row)
     passing = [(earlier[row], row) for row in (*outcomes["bit_identical"], *outcomes["changed"])]
     absent = [row for key, row in before.items() if key not in after]
-    lost = [(row, row.status, row.reason) for row in outcomes["no_longer_judged"]] + _given_up(absent, run, baseline)
+    has_same_limits = _limits(run) == _limits(baseline)
+    lost = [(row, row.status, row.reason) for row in outcomes["no_longer_judged"]]
+    lost += [] if has_same_limits else _given_up(absent, run)
     counts: dict[str, Any] = {name: len(outcomes[name]) for name in _OUTCOMES} | {"no_longer_judged": len(lost)}
     counts |= {"only_in_baseline": len(absent), "only_in_run": len(after.keys() - before.keys())}
     accuracy = accuracy_changes(passing)
 
     doubts = list(_doubts(run, baseline, bool(passing or counts["fixed"]), accuracy))
     # Other limits move the cases, and what those lose is counted above.
-    if run.table("supports") == baseline.table("supports") and passing and len(absent) > _MOST_ABSENT * len(before):
+    if has_same_limits and passing and len(absent) > _MOST_ABSENT * len(before):
         doubts.append(f"Only {len(before) - len(absent):,} of the baseline's {len(before):,} cases ran again.")
     if stale := _stale_code(run, baseline):
         doubts.append(stale)
@@ -84,14 +86,18 @@ def _doubts(run: Run, baseline: Run, has_pairs: bool, accuracy: list[dict[str, A
         yield "The error grew, but on too few tokens to tell that from chance. Use more cases or tokens."
 
 
-def _given_up(absent: list[Row], run: Run, baseline: Run) -> list[tuple[Row, str, str]]:
-    """Cases are drawn within a target's limits. So narrower limits show as passes that the later run lacks."""
-    if not run.table("supports") or run.table("supports") == baseline.table("supports"):
-        return []
+def _limits(run: Run) -> Supports | None:
+    """Those that an older run does not list have their defaults."""
     try:
-        supports = Supports(**run.table("supports"))
+        return Supports(**run.table("supports")) if run.table("supports") else None
     except (TypeError, InputError) as error:
         raise InputError(f"supports in {run.folder / 'run.json'} is malformed: {error}") from None
+
+
+def _given_up(absent: list[Row], run: Run) -> list[tuple[Row, str, str]]:
+    """Cases are drawn within a target's limits. So narrower limits show as passes that the later run lacks."""
+    if not (supports := _limits(run)):
+        return []
     return [(row, "skip", why) for row in absent if row.status == "pass" and (why := supports.refusal(row.case))]
 
 
