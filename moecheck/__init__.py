@@ -6,7 +6,7 @@ Names load on first use, so that importing the package does not import torch.
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 _HOMES = {
     "core.activation": ["Activation"],

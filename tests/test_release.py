@@ -5,6 +5,7 @@ import inspect
 import json
 import pkgutil
 import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,15 @@ import typer
 from safetensors.torch import load_file, save_file
 
 import moecheck
-from moecheck import Case, Report, build, reference
+from moecheck import Case, Report, Stage, Supports, Verdict, build, judge, reference
 from moecheck.cli import _app
+from moecheck.core.target import FunctionTarget
 from moecheck.core.tensors import named_tensors
+from moecheck.fuzz.faults import CORRECT, FAULTS, gradients
 from moecheck.harness.loading import registered_targets
 from moecheck.harness.operations import OPERATIONS
+from moecheck.harness.run_case import run_case
+from moecheck.records.run_folder import read_case
 from tests.commands import results
 
 RELEASE = Path(__file__).parent / "release"
@@ -62,6 +67,33 @@ def test_its_targets_have_the_same_names():
         assert isinstance(moecheck.load_target(name), moecheck.Target)
 
 
+def test_no_kernel_for_gradients_takes_the_target_name_of_another():
+    assert not {*FAULTS, *CORRECT} & {*gradients.FAULTS, *gradients.CORRECT}
+
+
+def test_an_own_stage_may_keep_a_name_that_is_now_built_in():
+    path = RELEASE / "own_block.json"
+    case, _ = read_case(path)
+    assert (case.id, case.tp_size) == (json.loads(path.read_text())["id"], 2)
+    assert Case.from_json(case.to_json()) == case
+
+    def judge_count(inputs, output, precision):
+        return Verdict("pass" if output == len(inputs[0]) else "fail")
+
+    stage = Stage("block", lambda case, device: (build(case, device).x,), judge_count)
+    target = FunctionTarget(lambda inputs: len(inputs[0]), stage=stage)
+    assert run_case(case, target, torch.device("cpu")).status == "pass"
+
+    built_in = Case(3, 32, 32, 2, 1, stage="block")
+    assert Case.from_dict(built_in.to_dict()) == Case.from_dict(built_in.to_dict(brief=True)) == built_in
+
+
+def test_the_cause_in_the_ledger_of_its_manual_is_still_named():
+    p = build(Case(17, 33, 32, 1, 1, "float16", bias=True))
+    with_no_whole_tile = replace(p, down=replace(p.down, weight=torch.zeros_like(p.down.weight)))
+    assert judge(p, reference.layer(with_no_whole_tile).half()).cause == "inputs missing"
+
+
 def test_its_cases_keep_their_ids_and_tensors():
     for line in map(json.loads, (RELEASE / "cases.jsonl").read_text().splitlines()):
         case = Case.from_dict(line["case"])
@@ -95,6 +127,18 @@ def test_its_run_merges_and_serves_as_a_baseline(moecheck, stored):
     assert len(list((stored / "merged/failures").iterdir())) == 1
     comparison = Report.of(stored / "merged", stored / "campaign", planted=False).data["comparison"]
     assert (comparison["status"], comparison["counts"]["still_failing"]) == ("no regression", 7)
+
+
+def test_a_run_that_repeats_few_of_its_cases_is_not_compared(stored):
+    """The same limits are now written with more fields."""
+    shutil.copytree(stored / "campaign", stored / "later")
+    facts = json.loads((stored / "later/run.json").read_text())
+    (stored / "later/run.json").write_text(json.dumps(facts | {"supports": asdict(Supports()), "cases": 1}))
+    passing = next(each for each in results(stored / "campaign") if each["status"] == "pass")
+    (stored / "later/results.jsonl").write_text(json.dumps(passing) + "\n")
+    comparison = Report.of(stored / "later", stored / "campaign", planted=False).data["comparison"]
+    assert comparison["status"] == "not compared"
+    assert "Only 1 of the baseline's 10 cases ran again." in comparison["warnings"]
 
 
 def test_its_failure_runs_first_and_its_ledger_excuses_it(moecheck, stored):

@@ -42,7 +42,10 @@ FROM_AN_ADAPTER = ("hidden", "intermediate", "experts", "activation")  # the fie
 FROM_A_CHECKPOINT = (*FROM_AN_ADAPTER, "top_k", "weight_format", "group_size", "zero_points", "bias")
 RARELY = (False, False, False, False, True)
 
-_STAGE_NAME = re.compile(r"[a-z][\w-]{0,39}")
+# These names were free for one's own stages before they were built in. Such a stage has another name in its cases.
+RENAMED_OWN_STAGES = {name: f"own:{name}" for name in ("block", "masked")}
+
+_STAGE_NAME = re.compile("|".join((r"[a-z][\w-]{0,39}", *RENAMED_OWN_STAGES.values())))
 _WHOLE = {"layer", OWN_STAGE}
 _ALL = _WHOLE | set(STAGES)
 _ROUTED = _ALL - {"route", "activate"}
@@ -410,7 +413,10 @@ class Case:
     @property
     def id(self) -> str:
         """A short name. Fields at their default are left out, so adding a field renames no case."""
-        return hashlib.sha256(json.dumps(self._chosen(), sort_keys=True).encode()).hexdigest()[:10]
+        chosen = self._chosen()
+        if self.stage in RENAMED_OWN_STAGES.values():
+            chosen["stage"] = self.stage.removeprefix("own:")
+        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:10]
 
     def _chosen(self) -> dict[str, Any]:
         return {name: value for name, value in self._values().items() if value != DEFAULTS.get(name, MISSING)}
@@ -434,6 +440,9 @@ class Case:
         version = data.pop("version", FORMAT_VERSION)
         if type(version) is not int or version != FORMAT_VERSION:
             raise InputError(f"the case has version {version!r:.60}; this moecheck reads {FORMAT_VERSION}")
+        lists_the_first_fields_alone = "block_size" in data and "group_size" not in data  # as 0.1.0 wrote every case
+        if lists_the_first_fields_alone and str(data.get("stage")) in RENAMED_OWN_STAGES:
+            data["stage"] = RENAMED_OWN_STAGES[data["stage"]]
         if isinstance(data.get("source"), dict):
             data["source"] = Source(**known_fields(Source, data["source"], " in source"))
         if isinstance(data.get("split"), dict):

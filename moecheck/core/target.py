@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from torch import Tensor
 
 from moecheck.core.bare_call import BareCall
-from moecheck.core.case import STAGES, Case
+from moecheck.core.case import RENAMED_OWN_STAGES, STAGES, Case
 from moecheck.core.errors import InputError
 from moecheck.core.precision import Precision
 from moecheck.core.problem import Problem
@@ -142,7 +142,7 @@ def _check_promises(target: FunctionTarget | PreparedTarget, entry: Callable[...
 def _name_stage(target: FunctionTarget | PreparedTarget) -> None:
     """Put the stage's name among what it supports, where those who draw cases look."""
     if isinstance(target.stage, Stage):
-        name = target.stage.name
+        name = RENAMED_OWN_STAGES.get(target.stage.name, target.stage.name)
         if name in ("layer", *STAGES):
             raise InputError(f"{name!r} is a built-in stage; give yours another name")
     elif (name := _OTHER_NAMES.get(str(target.stage), target.stage)) not in ("layer", *STAGES):
