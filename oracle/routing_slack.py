@@ -60,6 +60,10 @@ class RoutingSlack:
             return (hashed[tokens].sort(1).values == ids.sort(1).values).all(1)
         chosen = torch.zeros_like(low, dtype=torch.bool).scatter_(1, ids, True)
         beats_a_chosen = ~chosen & (low > high.gather(1, ids).amin(1, keepdim=True))
+        if router.score == "softmax":  # a kernel may rank the scores, which tie where they underflow
+            scores, relative, absolute = self.scores[tokens], self._relative[tokens], self._absolute[tokens]
+            least, most = (scores.log() - relative).exp() - absolute, (scores.log() + relative).exp() + absolute
+            beats_a_chosen &= least > most.gather(1, ids).amin(1, keepdim=True)
         if router.groups == 1:
             return ~beats_a_chosen.any(1)
 

@@ -142,6 +142,27 @@ def test_scores_that_underflow_without_an_eps_leave_no_weights_to_judge():
     assert judge_routing(p.router, p.logits, *eager_router(p)).status == "inconclusive"
 
 
+@pytest.mark.parametrize(
+    ("second", "dtype", "is_allowed"),
+    [(-200, torch.float32, True), (-80, torch.float32, False), (-20, torch.float16, True), (-14, torch.float16, False)],
+)
+def test_softmax_scores_that_underflow_may_be_ranked_in_any_order(second, dtype, is_allowed):
+    logits = torch.tensor([[0.0, second, -300, -400]])
+    verdict = judge_routing(Router(2), logits, torch.tensor([[0, 2]]), torch.tensor([[1.0, 0.0]]), dtype=dtype)
+    assert (verdict.status, verdict.test) == (("pass", "") if is_allowed else ("fail", "choice"))
+
+
+def test_the_router_that_ranks_its_softmax_passes_every_case(device):
+    def textbook(p):
+        weights, ids = p.logits.float().softmax(1).topk(p.router.top_k)
+        return ids, weights / weights.sum(1, keepdim=True)
+
+    target = FunctionTarget(textbook, Supports(routers=("softmax",)), stage="route")
+    cases = [case for case in plan(Pins(), device.type, supports=target.supports).cases if case.router == "softmax"]
+    assert any(case.values == "loud_token" for case in cases)
+    assert not [result for case in cases if (result := run_case(case, target, device)).is_failure]
+
+
 def test_a_target_gets_only_the_routers_that_it_lists():
     for supports in (Supports(stage="route"), Supports(stage="route", routers=("hash", "sqrt-softplus"))):
         planned = [case for case in plan(Pins(), "cpu", supports=supports).cases if not supports.refusal(case)]
