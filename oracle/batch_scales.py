@@ -55,6 +55,8 @@ def _of_rows(s: Subject, contract: Contract) -> tuple[Tensor, float, bool]:
 
 def _of_hidden(s: Subject, contract: Contract) -> tuple[Tensor, float, bool]:
     """A rank with fully sharded adapters is judged on all of I, and has the amax of its own slice."""
+    # The rule takes the amax of values with no routing weight. What a tiny one would make them lose does not count.
+    s = replace(s, topk_weights=torch.ones_like(s.topk_weights)) if s.weighted == "output" else s
     step, amax, above = s.tokens_within(BUDGET_ELEMENTS, 1), s.x.new_zeros(()).double(), s.x.new_zeros(()).double()
     for start in range(0, s.tokens, step):
         hidden, variance = stages(s.select(slice(start, start + step)), Variance(contract))["hidden"].unbind(1)

@@ -69,7 +69,10 @@ class Limits:
         drawn, are_few, H = outputs(s, how) if drawn is None else drawn, how.copies < WITNESSES, s.hidden
         z = drawn.contiguous().sub_(truth[:, None].to(how.dtype)).div_(budget[:, None].to(how.dtype))
         least, most = (_FEW_AT_LEAST, _FEW_AT_MOST) if are_few else (1, 1)
-        widening = z.square().mean(1).sqrt_().mul_(least).clamp_(min=1)
+        squares = z.square().mean(1)
+        if squares.isinf().any():  # with routing weights of zero a token has next to no budget, and z² passes float32
+            squares = z.double().square_().mean(1)
+        widening = squares.sqrt_().mul_(least).clamp_(min=1).to(z.dtype)
         z, sigma, known = z.div_(widening[:, None]), budget * widening, directions(s)
         usable = sigma.isfinite().all(1)
         scaled = known.scaled(sigma)

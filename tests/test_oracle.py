@@ -51,6 +51,15 @@ def test_a_row_that_is_only_noisy_is_seen(p, expectation):
     assert verdict.max_z < 5
 
 
+def test_a_token_whose_routing_weights_are_zero_is_judged():
+    p = build(Case(6, 192, 256, 4, 1))
+    p.topk_weights[4] = 0
+    out = TorchLoop(p)(p)
+    assert judge(p, out)
+    out[4] = 0.05 * out[3]
+    assert judge(p, out).tokens == (4,)
+
+
 def test_a_loud_token_does_not_hide_a_quiet_one(p):
     x = p.x.clone()
     x[0] *= 6000

@@ -157,6 +157,15 @@ def test_a_contract_that_zeros_would_pass_is_never_advised(device):
     assert (verdict.cause, verdict.looser_contract) == ("expert missing", "")
 
 
+@pytest.mark.parametrize("weight", [0, 1e-7])
+def test_a_tiny_routing_weight_leaves_the_scale_of_the_batch_known(weight, device):
+    p = build(Case(7, 64, 32, 4, 2, "float16", input_quantization="fp8-tensor"), device)
+    p.topk_weights[3, 0] = weight
+    right = Full(p)(p)
+    assert judge(p, right)
+    assert judge(p, 1.05 * right).status == "fail"
+
+
 def test_padding_rows_may_hold_anything_but_real_ones_may_not(device):
     p = build(Case(8, 64, 32, 2, 1, padded_tokens=True, input_quantization="fp8-tensor"), device)
     assert p.x.isnan().all(1).tolist() == p.padding.tolist() == [False] * 6 + [True] * 2
