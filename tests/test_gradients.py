@@ -215,6 +215,11 @@ def trains_only_with_x(p):
         return load_target("stock-linear")(p)
 
 
+def skips_untrained_adapters(p):
+    used = p.with_projections(lambda _, q: q if q.lora_b.any() else replace(q, lora_b=q.lora_b.detach()))
+    return load_target("stock-linear")(used)
+
+
 class PacksOnce:
     def __init__(self, p):
         self.packed = p.with_projections(lambda _, q: replace(q, lora_b=q.lora_b.clone())).projections
@@ -233,6 +238,7 @@ class PacksOnce:
         (reads_its_gradient(lambda g: g * all(g.stride())), "gradient strides", "strides of zero"),
         (trains_only_with_x, "frozen inputs", "frozen. No gradient reached down.lora_b"),
         (PreparedTarget(PacksOnce), "stale state", "as an optimizer does"),
+        (skips_untrained_adapters, "no gradient", "with B at zero"),
     ],
 )
 def test_what_only_a_training_loop_shows_is_caught(target, cause, words, device):

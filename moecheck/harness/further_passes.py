@@ -1,4 +1,4 @@
-"""What a training loop brings that a first pass does not: other strides, frozen inputs and an optimizer's step."""
+"""What a training loop brings that a first pass does not: other strides, frozen inputs, a step, and new adapters."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Pass:
 
 
 def further_passes(b: BackwardProblem, guarded: Guarded[BackwardProblem]) -> Iterator[Pass]:
-    """`guarded` holds a copy of `b`, whose adapters the last pass changes."""
+    """`guarded` holds a copy of `b`, whose adapters the last two passes change."""
     own, incoming = guarded.problem, b.grad_output
     ones = incoming.new_ones(1, 1).expand_as(incoming)
     layouts = {
@@ -49,3 +49,9 @@ def further_passes(b: BackwardProblem, guarded: Guarded[BackwardProblem]) -> Ite
         name = "after A and B were changed in place, as an optimizer does"
         stepped = with_factors(b.layer, lambda lora_a, lora_b: (_STEP["lora_a"] * lora_a, _STEP["lora_b"] * lora_b))
         yield Pass(name, own, replace(b, layer=stepped), "stale state", _OLD_COPY, new_adapters=True)
+
+        for name in (name for name in factors if name.endswith("lora_b")):
+            guarded.scale(own.leaves[name], 0)
+        name = "with B at zero, as before the first step"
+        untrained = with_factors(stepped, lambda lora_a, lora_b: (lora_a, 0 * lora_b))
+        yield Pass(name, own, replace(b, layer=untrained), "stale state", _OLD_COPY, new_adapters=True)
