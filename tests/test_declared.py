@@ -21,6 +21,7 @@ from moecheck.records.result import Result
 from moecheck.runs.declared import declared_cases, declared_features, unjudged
 from tests import ordinary_targets
 
+SHARP = ("unit", "zeros")  # the second differs in one token, one routing weight and some zero points
 FLAGS = {
     "bias": lambda case: case.bias,
     "adapters": lambda case: case.slots > 0,
@@ -41,11 +42,11 @@ def first_failure(target, keep, device):
 def test_each_feature_stands_alone_and_meets_every_companion():
     cases = declared_cases(Supports.everything(), Pins())
     assert len(cases) < 500
-    assert {case.input_quantization for case in cases if case.ranks and case.values == "unit"} == {"none", *RULES}
+    assert {case.input_quantization for case in cases if case.ranks and case.values in SHARP} == {"none", *RULES}
     for name, has in FLAGS.items():
         with_it = list(filter(has, cases))
         assert any(sum(other(case) for other in FLAGS.values()) == 1 for case in with_it), name
-        ordinary = [case for case in with_it if case.values == "unit" and case.tokens > 1]
+        ordinary = [case for case in with_it if case.values in SHARP and case.tokens > 1]
         assert {case.activation for case in ordinary} == set(ALL_ACTIVATIONS), name
         assert {case.weight_format for case in ordinary} == set(WEIGHT_FORMATS), name
         assert {case.values for case in with_it} == set(VALUES) - {"exact"}, name
@@ -55,7 +56,7 @@ def test_each_feature_stands_alone_and_meets_every_companion():
 
 def test_each_activation_meets_each_format():
     cases = declared_cases(Supports(weight_formats=tuple(WEIGHT_FORMATS), activations=ALL_ACTIVATIONS), Pins())
-    pairs = {(case.activation, case.weight_format) for case in cases if case.values == "unit"}
+    pairs = {(case.activation, case.weight_format) for case in cases if case.values in SHARP}
     assert pairs == set(itertools.product(ALL_ACTIVATIONS, WEIGHT_FORMATS))
 
 
@@ -91,6 +92,45 @@ def test_a_feature_that_no_judged_case_had_is_named():
 )
 def test_they_catch_what_the_standard_cases_cannot(name, keep, causes, device):
     assert first_failure(as_target(getattr(ordinary_targets, name)), keep, device).signature in causes
+
+
+def first_block_of_scales(p):
+    return p.with_projections(lambda _, q: replace(q, scales=q.scales[:, :, :1].expand_as(q.scales)))
+
+
+def zero_points_wrap_as_in_gptq(p):
+    return p.with_projections(lambda _, q: q if q.zeros is None else replace(q, zeros=(q.zeros - 1) % 16 + 1))
+
+
+def divides_by_each_tokens_amax(p):
+    amax = p.x.abs().amax(1, keepdim=True).float()
+    return replace(p, x=(p.x / amax * amax).to(p.x.dtype))
+
+
+def without_pairs(is_lost):
+    return lambda p: replace(p, topk_weights=p.topk_weights * ~is_lost(p))
+
+
+def fills_whole_tiles(p):
+    return torch.bincount(p.topk_ids.flatten())[p.topk_ids] % 64 == 0
+
+
+@pytest.mark.parametrize(
+    ("mistake", "supports"),
+    [
+        (first_block_of_scales, Supports(weight_formats=("fp8-block-ue8m0",))),
+        (zero_points_wrap_as_in_gptq, Supports(weight_formats=("int4",), zero_points=True)),
+        (divides_by_each_tokens_amax, Supports()),
+        (without_pairs(fills_whole_tiles), Supports()),
+        (without_pairs(lambda p: torch.arange(p.top_k) >= 8), Supports()),
+        (without_pairs(lambda p: torch.tensor(512 < p.tokens <= 1024)), Supports()),
+        (without_pairs(lambda p: torch.tensor(p.intermediate > 2048)), Supports()),
+        (without_pairs(lambda p: torch.tensor(p.slots * p.local_experts > 1024)), Supports(max_slots=8, max_rank=2)),
+    ],
+)
+def test_they_reach_several_blocks_zeros_and_the_sizes_of_served_models(mistake, supports):
+    target = FunctionTarget(lambda p: reference.layer(mistake(p)).to(p.x.dtype), supports)
+    assert first_failure(target, lambda case: case.tokens < 2**14, torch.device("cpu")).status == "fail"
 
 
 def softmax_without_its_maximum(p: RouteProblem):

@@ -30,7 +30,7 @@ STAGES = ("route", "align", "lora", "project", "activate", "combine", "block", "
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 INDEX_LAYOUTS = ("int32", "int64", "strided")
 _PLAIN_ONLY_VALUES = ("constant", "positive", "cancelling")
-VALUES = ("unit", "outliers", "heavy_tails", "loud_token", "faint", *_PLAIN_ONLY_VALUES, "exact")
+VALUES = ("unit", "outliers", "heavy_tails", "loud_token", "faint", "zeros", *_PLAIN_ONLY_VALUES, "exact")
 ROUTINGS = ("uniform", "skewed", "hot", "sparse")
 PROJECTIONS = ("gate_up", "down")
 # exp overflows float32 above the first, and underflows below the second. A lane padded with zero would win over that.

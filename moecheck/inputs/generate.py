@@ -142,6 +142,8 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         x[:1] *= 6000
     elif case.values == "faint":  # puts the activation's result among float16's subnormals
         x *= 2.0**-7
+    elif case.values == "zeros":  # as an engine pads a batch. A scale that is taken from this token is zero
+        x[3:4] = 0
 
     scores = Stream(case.seed, "scores", device).words(case.tokens, case.experts)
     if case.routing == "skewed":  # every eighth expert draws three times and keeps its best
@@ -159,6 +161,8 @@ def inputs(case: Case, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     # From ½ to 1½ times 1/√k, not normalised: with k = 1 a weight of one would hide a forgotten multiplication.
     draws = Stream(case.seed, "topk_weights", device).words(case.tokens, case.top_k) >> 9
     topk_weights = (draws + 2**22).float() * 2.0 ** (unit_exponent(case.top_k) - 23)
+    if case.values == "zeros":
+        topk_weights[4:5, :1] = 0
     return x.to(TORCH_DTYPES[case.dtype]), topk_ids, topk_weights
 
 
@@ -196,6 +200,7 @@ def _base_projection(case: Case, name: str, device: torch.device, experts: tuple
         exponent=exponent,
         loud=loud,
         dtype=dtype,
+        extreme_zeros=case.values == "zeros",
     )
     bias = Stream(case.seed, f"{name}.bias", device).bell(experts, out, std=0.5, dtype=dtype) if case.bias else None
     return Projection(**case.storage.generate(request), bias=bias)

@@ -37,6 +37,9 @@ _SIZES: tuple[Changes, ...] = ({"tokens": 7}, {"hidden": 64}, {"intermediate": 3
 _MOST_THIN_PRODUCTS = 2**33
 _MOST_PAIRS = 48  # between the input rules and another list
 _PAST_A_TILE = 17  # tokens
+# Several blocks of scales along both axes of every matrix, and more than one tile of 256 inputs.
+_SEVERAL_BLOCKS: tuple[Changes, ...] = ({"hidden": 384}, {"intermediate": 256})
+_LARGER_BATCHES = (601, 1201, 2401)  # engines choose their tiles by the batch's power of two
 
 
 @dataclass(frozen=True)
@@ -102,10 +105,10 @@ def declared_cases(supports: Supports, pins: Pins) -> tuple[Case, ...]:
     except InputError:  # the pins and the target's limits leave no case
         return ()
     features, companions = declared_features(supports), _companions(supports, pins.backward)
-    alone = [_changed(space, plain, each.changes) for each in features]
-    cases = [plain, *filter(None, alone)]
+    cases = [plain, *filter(None, (_alone(space, plain, each) for each in features))]
     cases += _covering(space, plain, features, companions, cases)
     cases += _standard_for_routers(space, plain)
+    cases += _served(space, plain)
     return tuple(dict.fromkeys((*cases, *_thin(space, plain, features))))
 
 
@@ -158,10 +161,20 @@ def _companions(supports: Supports, backward: bool) -> list[Trait]:
         found.append(Trait("further calls", {"further_calls": True}, {"relations": True, "calls": (1, 11)}))
     else:
         found.append(Trait("further calls", {"further_calls": True}, {"calls": (1, 11)}))
-    found += _kinds("values", [name for name in VALUES if name not in ("unit", "exact")], is_blunt=True)
+    found += _kinds("values", [name for name in VALUES if name not in ("unit", "exact", "zeros")], is_blunt=True)
+    found.append(Trait("zeros", {"values": "zeros"}, {"values": "zeros"}))
     found += _kinds("projection", PROJECTIONS)
     found += [Trait(f"logits {n:+}", {"logit_shift": n}, {"logit_shift": n}) for n in LOGIT_SHIFTS]
     return _of_stage(found, supports.stage)
+
+
+def _alone(space: Space, plain: Case, feature: Trait) -> Case | None:
+    """With one block of scales, or one group of inputs, any rule for finding the right one would do."""
+    case = _changed(space, plain, feature.changes)
+    is_scaled = case and (case.storage.is_quantized or case.input_quantization in RULES)
+    if case and is_scaled and feature.among in ("weight_format", "input_quantization"):
+        return _with_each(space, case, _SEVERAL_BLOCKS)
+    return case
 
 
 def _wanted_pairs(features: list[Trait], companions: list[Trait]) -> Iterator[tuple[Trait, Trait]]:
@@ -220,6 +233,20 @@ def _standard_for_routers(space: Space, plain: Case) -> Iterator[Case]:
     for case, router in wanted:
         chosen = vars(case) | {"router": router}
         yield _with_each(space, plain, [{name: value} for name, value in chosen.items()])
+
+
+def _served(space: Space, plain: Case) -> Iterator[Case]:
+    """Sizes of served models that no standard case has, as far as the target takes them."""
+    limits = space.supports
+    experts, rank = min(512, limits.max_experts or 512), min(128, limits.max_rank or 128)
+    one_slot, eight_slots = ((min(4, rank),) * min(count, limits.max_slots or count) for count in (1, 8))
+    full_tiles: Changes = {"tokens": 128, "top_k": 1, "routing": "hot", "ranks": (rank,), "assignment": "single"}
+    wide: Changes = {"top_k": 1, "experts": 2, "intermediate": 2304, "ranks": one_slot}
+    many_experts: Changes = {"hidden": 16, "intermediate": 16, "experts": experts, "top_k": min(10, experts)}
+    many_experts |= {"tokens": 9, "ranks": eight_slots, "local_experts": tuple(range(experts // 2, experts))}
+    batches = ({"hidden": 16, "intermediate": 16, "ranks": one_slot, "tokens": T} for T in _LARGER_BATCHES)
+    for sizes in (full_tiles, wide, many_experts, *batches):
+        yield _with_each(space, plain, [{name: value} for name, value in sizes.items()])
 
 
 def _thin(space: Space, plain: Case, features: list[Trait]) -> Iterator[Case]:

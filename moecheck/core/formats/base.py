@@ -33,6 +33,7 @@ class Request:
     exponent: int  # the weights' rms is about 2 to this power
     loud: slice  # these rows are 2^LOUD_EXPONENT times the rest
     dtype: torch.dtype  # of the activations
+    extreme_zeros: bool = False  # some rows have the least zero point, and some the greatest
 
     def factors(self, axes: Sequence[Axis], exponent: int) -> torch.Tensor:
         """float32 [E, out, groups]: from ½ to 1½ of what gives the wanted rms to codes of about 2^−exponent."""

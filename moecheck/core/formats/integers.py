@@ -48,8 +48,10 @@ class _Integers(WeightFormat):
         scales = request.factors(groups, -2 if self.packing == 2 else -6).to(request.dtype)
         zeros = None
         if self.has_zeros:  # within a quarter of the codes' range from its middle
-            spread = 128 // self.packing**4
+            spread = self._half_range
             zeros = request.zeros.fill(groups, dtype, lambda words: words % spread - spread // 2 + self._middle)
+            if request.extreme_zeros:
+                zeros[:, 1::8], zeros[:, 5::8] = self._middle - self._half_range, self._middle + self._half_range - 1
         return {"weight": weight.view(dtype), "scales": scales, "zeros": zeros, "weight_format": self.name}
 
     def check(self, q: Projection) -> None:
@@ -86,6 +88,10 @@ class _Integers(WeightFormat):
     @property
     def _dtype(self) -> torch.dtype:
         return torch.uint8 if self.packing == 2 else torch.int8
+
+    @property
+    def _half_range(self) -> int:
+        return 8 if self.packing == 2 else 128
 
     @property
     def _middle(self) -> int:
