@@ -145,3 +145,26 @@ def test_products_added_one_by_one_onto_a_large_accumulator_raise_no_alarm(value
         device,
     )
     assert judge(p, OneAccumulator(p)(p)).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "causes"),
+    [
+        ("bias-outside-routing-weight", Case(17, 64, 32, 4, 2, bias=True, values="zeros"), {"routing weight"}),
+        ("weights-of-a-token-reversed", Case(17, 64, 32, 4, 2, values="zeros"), {"", "routing weight"}),
+        (
+            "hidden-takes-scale-of-x",
+            Case(7, 64, 32, 4, 2, input_quantization="nvfp4", values="cancelling"),
+            {"input quantization"},
+        ),
+        (
+            "scales-not-powers-of-two",
+            Case(7, 64, 32, 4, 2, input_quantization="fp8-group-ue8m0", values="constant"),
+            {""},
+        ),
+    ],
+)
+def test_zero_weights_and_flipped_codes_give_no_false_cause(name, case, causes):
+    (result,) = measuring.on_cases(name, (case,), "cpu")
+    assert result.status == "fail"
+    assert result.signature in causes

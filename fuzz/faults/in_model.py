@@ -218,8 +218,10 @@ class RoutingWeightTwice(Model):
 class BiasOutsideRoutingWeight(Model):
     """The down bias is added after the routing weight."""
 
-    def bias(self, name: str, batch: Batch) -> Tensor:
-        return super().bias(name, batch) / (batch.weight[:, None] if name == "down" else 1)
+    def weigh(self, out: Tensor, batch: Batch) -> Tensor:
+        if self.p.down.bias is None:
+            return super().weigh(out, batch)
+        return super().weigh(out, batch) + (1 - batch.weight[:, None]) * self.bias("down", batch)
 
 
 @planted("adapter", "", "adapter scaled")
@@ -251,8 +253,11 @@ class UpAdapterTwice(Model):
 class AdapterOutsideRoutingWeight(Model):
     """The down adapter's term is added after the routing weight."""
 
-    def adapter(self, name: str, v: Tensor, batch: Batch) -> Tensor:
-        return super().adapter(name, v, batch) / (batch.weight[:, None] if name == "down" else 1)
+    def weigh(self, out: Tensor, batch: Batch) -> Tensor:
+        if "down" not in self.adapters:
+            return super().weigh(out, batch)
+        term = torch.where(batch.slot[:, None] >= 0, self.adapter("down", self.stages(batch)["hidden"], batch), 0)
+        return super().weigh(out, batch) + (1 - batch.weight[:, None]) * term
 
 
 @planted("adapter", "", "wrong adapter")

@@ -57,8 +57,9 @@ def explain(
     evidence = Evidence(part, limits, output[rows].double(), wrong[rows], truth)
 
     # An error that is the same in every column, as on constant inputs, would suit any formula with a free number.
+    # And any change of inputs that are quantized acts as such a number.
     featureless = _passes(evidence, limits.truth + (evidence.output - limits.truth).roll(1, 1))
-    formulas = (each for each in fixed_formulas(evidence) if not (each.fitted and featureless))
+    formulas = (f for f in fixed_formulas(evidence) if not (featureless and (f.fitted or p.follows_quantization)))
     if fitting := sorted(_fitting(evidence, formulas), key=lambda each: each[0]):
         return _plainest(fitting, evidence, len(tokens))
     if featureless:
@@ -81,13 +82,16 @@ def _spread(indices: Tensor, count: int) -> Tensor:
 def _fitting(e: Evidence, explanations: Iterable[Explanation]) -> Iterable[tuple[float, int, Explanation]]:
     """`(Σz² left, position, explanation)` of those that fit."""
     truth, before = e.limits.truth, e.misfit(e.limits.truth)
+    most_left = float(before.sum()) - _DECISIVE
+    if e.problem.follows_quantization:  # a few flipped codes are no bell, and any small change may suit them
+        most_left = min(most_left, float(before.sum()) / 4)
     for position, explanation in enumerate(explanations):
         after = e.misfit(explanation.output)
         # The mistake may be made for every token, or only for some.
         for affected in (torch.ones_like(e.wrong), e.wrong | (after < before - _DECISIVE)):
             predicted = torch.where(affected[:, None], explanation.output, truth)
             left = float(torch.where(affected, after, before).sum())
-            if left < float(before.sum()) - _DECISIVE and _passes(e, predicted):
+            if left < most_left and _passes(e, predicted):
                 yield left, position, replace(explanation, output=predicted)
                 break
 

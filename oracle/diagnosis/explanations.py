@@ -119,7 +119,7 @@ def by_token(e: Evidence) -> Iterator[Explanation]:
         shared, shares = shares[:, :-E].sum(1), shares[:, -E:]
         gains = _least_squares(shares, replace(e, output=e.output - shared))
         is_routed = (p.local_ids[:, :, None] == ids[:, None]).any(1)
-        if (gains[~is_routed & e.wrong[:, None]] > p.topk_weights.abs().min() / 2).any():
+        if (gains[~is_routed & e.wrong[:, None]] > p.topk_weights.abs().median() / 4).any():
             sentence = "They hold the output of an expert that they were not routed to."
             yield Explanation("wrong expert", sentence, shared + _mix(gains, shares))
 
@@ -204,7 +204,8 @@ def _routing_weights(e: Evidence) -> Iterator[Explanation]:
     for how, used in (("applied twice", weights.square()), ("left out", weights**0), ("normalized", weights / total)):
         yield Explanation("routing weight", f"The routing weights are {how}.", _exact(replace(p, topk_weights=used)))
 
-    weight = weights[p.pairs].double()[:, None, None]
+    weights = weights.masked_fill(weights == 0, 1e-20)  # so that a factor can undo it
+    e, weight = replace(e, problem=replace(p, topk_weights=weights)), weights[p.pairs].double()[:, None, None]
     factor, how = 1 / weight, "is added after the routing weight, not before"
     if on_input:
         factor, how = weight, "is multiplied by the routing weight, which its input already had"
