@@ -160,7 +160,9 @@ def test_the_router_that_ranks_its_softmax_passes_every_case(device):
     target = FunctionTarget(textbook, Supports(routers=("softmax",)), stage="route")
     cases = [case for case in plan(Pins(), device.type, supports=target.supports).cases if case.router == "softmax"]
     assert any(case.values == "loud_token" for case in cases)
-    assert not [result for case in cases if (result := run_case(case, target, device)).is_failure]
+    results = [run_case(case, target, device) for case in cases]
+    assert not [result for result in results if result.is_failure]
+    assert any(result.status == "pass" and result.case.values == "loud_token" for result in results)
 
 
 def test_a_target_gets_only_the_routers_that_it_lists():

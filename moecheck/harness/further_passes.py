@@ -50,8 +50,8 @@ def further_passes(b: BackwardProblem, guarded: Guarded[BackwardProblem]) -> Ite
         stepped = with_factors(b.layer, lambda lora_a, lora_b: (_STEP["lora_a"] * lora_a, _STEP["lora_b"] * lora_b))
         yield Pass(name, own, replace(b, layer=stepped), "stale state", _OLD_COPY, new_adapters=True)
 
-        for name in (name for name in factors if name.endswith("lora_b")):
-            guarded.scale(own.leaves[name], 0)
+        for lora_b in (own.leaves[each] for each in factors if each.endswith("lora_b")):
+            guarded.scale(lora_b, 0)
         name = "with B at zero, as before the first step"
         untrained = with_factors(stepped, lambda lora_a, lora_b: (lora_a, 0 * lora_b))
         yield Pass(name, own, replace(b, layer=untrained), "stale state", _OLD_COPY, new_adapters=True)

@@ -239,7 +239,8 @@ def _served(space: Space, plain: Case) -> Iterator[Case]:
     """Sizes of served models that no standard case has, as far as the target takes them."""
     limits = space.supports
     experts, rank = min(512, limits.max_experts or 512), min(128, limits.max_rank or 128)
-    one_slot, eight_slots = ((min(4, rank),) * min(count, limits.max_slots or count) for count in (1, 8))
+    eight_slots = ((min(4, rank),) * 8)[: limits.max_slots]
+    one_slot = eight_slots[:1]
     full_tiles: Changes = {"tokens": 128, "top_k": 1, "routing": "hot", "ranks": (rank,), "assignment": "single"}
     wide: Changes = {"top_k": 1, "experts": 2, "intermediate": 2304, "ranks": one_slot}
     many_experts: Changes = {"hidden": 16, "intermediate": 16, "experts": experts, "top_k": min(10, experts)}

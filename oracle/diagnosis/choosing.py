@@ -20,6 +20,7 @@ from moecheck.oracle.subject import Subject
 _MOST_TOKENS, _MOST_PRODUCTS = 64, 2**27  # every explanation runs the layer on the tokens examined
 # A gain of 50 in Σz² is a likelihood ratio of e²⁵, with room for errors that are not independent.
 _DECISIVE = 50
+_LEFT_AT_MOST = 1 / 4  # of Σz², where that ratio cannot be trusted
 # With one hidden channel or one token, nearly any error is some term times a number. A number that was fitted to one
 # token must also predict three others.
 _LEAST_WIDTH, _LEAST_TOKENS = 8, 4
@@ -70,7 +71,7 @@ def explain(
         return Diagnosis("", f"None of the formulas tried fits. The error is as large as with {looser}.", looser)
     for left, _, explanation in _fitting(evidence, by_token(evidence)):
         # With unknowns for each token, anything would shave a little off a marginal alarm.
-        if left < float(evidence.misfit(limits.truth).sum()) / 4:
+        if left < _LEFT_AT_MOST * float(evidence.misfit(limits.truth).sum()):
             return Diagnosis(explanation.cause, explanation.sentence)
     return Diagnosis("", "None of the explanations tried fits the error.")
 
@@ -84,7 +85,7 @@ def _fitting(e: Evidence, explanations: Iterable[Explanation]) -> Iterable[tuple
     truth, before = e.limits.truth, e.misfit(e.limits.truth)
     most_left = float(before.sum()) - _DECISIVE
     if e.problem.follows_quantization:  # a few flipped codes are no bell, and any small change may suit them
-        most_left = min(most_left, float(before.sum()) / 4)
+        most_left = min(most_left, _LEFT_AT_MOST * float(before.sum()))
     for position, explanation in enumerate(explanations):
         after = e.misfit(explanation.output)
         # The mistake may be made for every token, or only for some.
@@ -159,5 +160,6 @@ def _z_if_passing(e: Evidence, s: Subject, contract: Contract) -> Tensor | None:
     truth, variance = outputs(s, Variance(contract)).unbind(1)
     limits = Limits.of(s, truth, variance.sqrt(), contract, len(e.all_truth))
     z = limits.z(e.output)
-    output_used, zeros_used = (worst(limits.scores(each))[0] for each in (z, limits.z(torch.zeros_like(e.output))))
-    return z if output_used <= 1 < zeros_used else None
+    if worst(limits.scores(z))[0] <= 1 < worst(limits.scores(limits.z(torch.zeros_like(e.output))))[0]:
+        return z
+    return None
