@@ -55,12 +55,11 @@ def check_indices(
     """Raise unless the kernels can read them."""
     if experts > MAX_EXPERTS:
         raise Unsupported(f"alignment takes at most {MAX_EXPERTS} experts; got {experts}")
-    tensors = (topk_ids, token_slot, slot_enabled, expert_map)
+    tensors, device = (topk_ids, token_slot, slot_enabled, expert_map), topk_ids.device
     for (name, dtypes), tensor in zip(_DTYPES.items(), tensors, strict=True):
-        if tensor is not None and (tensor.dtype not in dtypes or tensor.device != topk_ids.device):
+        if tensor is not None and (tensor.dtype not in dtypes or tensor.device != device):
             raise InputError(
-                f"{name} must be {' or '.join(map(str, dtypes))} on {topk_ids.device}; "
-                f"got {tensor.dtype} on {tensor.device}"
+                f"{name} must be {' or '.join(map(str, dtypes))} on {device}; got {tensor.dtype} on {tensor.device}"
             )
 
 

@@ -20,9 +20,9 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return _NO_CHANGE
 
 
-def allocate(device: torch.device, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+def allocate(beside: torch.Tensor, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
     """Buffers of those many bytes, end to end in one tensor, and their addresses. An allocation is slow."""
-    memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    memory = beside.new_empty(cdiv(sum(sizes), beside.itemsize))
     return memory, [*itertools.accumulate(sizes[:-1], initial=memory.data_ptr())]
 
 

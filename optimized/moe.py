@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from moecheck.core.case import MAX_SLOTS
@@ -13,14 +12,12 @@ from moecheck.core.problem import Problem
 from moecheck.optimized import cards
 from moecheck.optimized.adapters import ALL_SLOTS
 from moecheck.optimized.aligning import AlignOptions, check_indices
-from moecheck.optimized.hopper import combining
 from moecheck.optimized.hopper.compiling import Shape
 from moecheck.optimized.hopper.experts import HopperExperts
 from moecheck.optimized.hopper.requirements import USUAL_FORMATS, refusal
 from moecheck.optimized.hopper.small_batch import SmallBatch
 from moecheck.optimized.launching import on_device
 from moecheck.optimized.limits import require_formula
-from moecheck.optimized.stages import combine
 from moecheck.optimized.tiling import Tiling
 from moecheck.optimized.triton_experts import TritonExperts
 
@@ -93,20 +90,22 @@ class MoELayer:
         """The output for the tokens, routing, slots and expert map of `p`. Its weights are not read."""
         self._check(p)
         if out is None:
-            out = torch.empty_like(p.x, memory_format=torch.contiguous_format)
+            out = p.x.new_empty(*p.x.shape)
         elif (out.shape, out.dtype, out.device) != (p.x.shape, p.x.dtype, p.x.device) or not out.is_contiguous():
             raise InputError("out must be contiguous, with the shape, dtype and device of x")
         p = contiguous(p)
         of_shared = p.shared_layer()
         if not p.topk_ids.numel() or not p.local_experts:
             return self._shared(of_shared, out=out) if self._shared and of_shared else out.zero_()
+        _check_indices(p)
         with on_device(p.x.device):
-            shared = self._shared._experts(of_shared, None)[1] if self._shared and of_shared else None
+            shared = self._shared._backend.stages(of_shared)[1] if self._shared and of_shared else None
             weights = None if p.weight_on_input else p.topk_weights.float()
-            down = self._experts(p, tiling)[1]
-            if self.kernels == "cuda":
-                return combining.combine(p, down, weights, shared, out)
-            return combine(down, p.topk_ids, weights, p.experts, p.expert_map, shared, out)
+            if isinstance(self._backend, HopperExperts) and not isinstance(tiling, Tiling):
+                return self._backend(p, tiling, weights, shared, out)
+            if isinstance(self._backend, TritonExperts) and isinstance(tiling, Tiling | None):
+                return self._backend(p, tiling, weights, shared, out)
+        raise InputError(f"a {type(tiling).__name__} does not suit the {self.kernels} kernels")
 
     def intermediates(self, p: Problem) -> dict[str, Tensor]:
         """What passes between the launches, for diagnosis. Rows of pairs that are not local are unwritten."""
@@ -114,17 +113,10 @@ class MoELayer:
         if not p.topk_ids.numel() or not p.local_experts:
             widths = {"hidden": p.intermediate, "down": p.hidden}
             return {name: p.x.new_empty(*p.topk_ids.shape, width) for name, width in widths.items()}
+        _check_indices(p)
         with on_device(p.x.device):
-            stages = zip(("hidden", "down"), self._experts(contiguous(p), None), strict=True)
+            stages = zip(("hidden", "down"), self._backend.stages(contiguous(p)), strict=True)
         return {name: values.unflatten(0, p.topk_ids.shape) for name, values in stages}
-
-    def _experts(self, p: Problem, tiling: Tiling | Shape | SmallBatch | None) -> tuple[Tensor, Tensor]:
-        check_indices(p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map, p.experts)
-        if isinstance(self._backend, HopperExperts) and not isinstance(tiling, Tiling):
-            return self._backend(p, tiling)
-        if isinstance(self._backend, TritonExperts) and isinstance(tiling, Tiling | None):
-            return self._backend(p, tiling)
-        raise InputError(f"a {type(tiling).__name__} does not suit the {self.kernels} kernels")
 
     def _check(self, p: Problem) -> None:
         device = p.x.device
@@ -138,6 +130,10 @@ class MoELayer:
                 f"the layer has room for {self._slots} slots of rank {self._rank}; got {p.slots} of rank {p.rank}. "
                 "Reserve more with MoELayer(p, slots=..., rank=...)"
             )
+
+
+def _check_indices(p: Problem) -> None:
+    check_indices(p.topk_ids, p.token_slot, p.slot_enabled, p.expert_map, p.experts)
 
 
 def layer_kind(p: Problem) -> dict[str, object]:

@@ -11,7 +11,7 @@ from moecheck.optimized.adapters import Adapters
 from moecheck.optimized.aligning import AlignOptions, align, align_both
 from moecheck.optimized.limits import has_quantized_inputs
 from moecheck.optimized.packing import can_pack, pack
-from moecheck.optimized.stages import project, project_stored
+from moecheck.optimized.stages import combine, project, project_stored
 from moecheck.optimized.stored import as_stored
 from moecheck.optimized.tiling import STORED, Tiling, choose_tiling
 
@@ -32,7 +32,13 @@ class TritonExperts:
         if self._adapters:
             self._adapters.load(p, slots)
 
-    def __call__(self, p: Problem, tiling: Tiling | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, p: Problem, tiling: Tiling | None, weights: Tensor | None, shared: Tensor | None, out: Tensor
+    ) -> Tensor:
+        return combine(self.stages(p, tiling)[1], p.topk_ids, weights, p.experts, p.expert_map, shared, out)
+
+    def stages(self, p: Problem, tiling: Tiling | None = None) -> tuple[Tensor, Tensor]:
+        """Each pair's hidden values and down's results."""
         load, width = p.topk_ids.numel() / p.experts, max(p.hidden, p.intermediate)
         tiling = tiling or choose_tiling(p.x.device, p.x.dtype, self.format, load, p.slots, self.rank, width)
         adapters = self._adapters if p.slots else None

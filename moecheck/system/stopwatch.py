@@ -14,6 +14,7 @@ from moecheck.core.tensors import named_tensors
 from moecheck.system.graphs import capture, waits_for_device
 
 FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
+_ZEROED_A_SECOND = 100e9  # bytes of freed memory, by the driver, at the least
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def time_layer(
     _toggle(problem)
     call()
     in_graph = device.type == "cuda" and graph and not waits_for_device(call)
-    timed = capture(call, warm_up=True).replay if in_graph else call
+    timed = _settled_graph(call).replay if in_graph else call
     timing = time_call(timed) if device.type == "cuda" else Timing.of(_on_the_host(timed) for _ in range(15))
     _toggle(problem)
     timed()
@@ -72,6 +73,14 @@ def host_microseconds(call: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         times.append(_on_the_host(call))
     return statistics.median(times)
+
+
+def _settled_graph(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Capturing gives torch's cached memory back to the driver, which zeroes it beside whatever runs next."""
+    reserved = torch.cuda.memory_reserved()
+    graph = capture(call, warm_up=True)
+    time.sleep(max(0, reserved - torch.cuda.memory_reserved()) / _ZEROED_A_SECOND)
+    return graph
 
 
 def _toggle(problem: Any) -> None:

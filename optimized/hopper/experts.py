@@ -6,10 +6,11 @@ import functools
 import torch
 from torch import Tensor
 
+from moecheck.core.activation import Activation
 from moecheck.core.errors import Unsupported
 from moecheck.core.problem import Problem, Projection
-from moecheck.optimized import pairs_cuda
 from moecheck.optimized.hopper import fragments, small_batch
+from moecheck.optimized.hopper.combining import combine
 from moecheck.optimized.hopper.compiling import Shape, Variant, choose_shape, experts_kernel, quantizing_kernel
 from moecheck.optimized.hopper.fragments import RANK_GROUP
 from moecheck.optimized.hopper.matmuls import LayerArguments, Matmul
@@ -17,6 +18,7 @@ from moecheck.optimized.hopper.planning import Plan, plan
 from moecheck.optimized.hopper.requirements import ACTIVATIONS, SCALINGS, has_activation
 from moecheck.optimized.hopper.small_batch import SmallBatch
 from moecheck.optimized.launching import allocate, cdiv
+from moecheck.optimized.pairs_cuda import IndexTypes, Pairs, describe
 
 _SMALL_BATCH = SmallBatch()
 _QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
@@ -48,39 +50,50 @@ class HopperExperts:
             self._has_one_a[slots] = [has_one_a] * len(self._has_one_a[slots])
             self._shared_a.fill_(all(self._has_one_a))
 
-    def __call__(self, p: Problem, shape: Shape | SmallBatch | None = None) -> tuple[Tensor, Tensor]:
-        f, P, E, adapted = p.activation, p.topk_ids.numel(), p.experts, bool(self.rank and p.slots)
-        if not has_activation(f):
-            raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
-        variant = Variant(p.x.dtype == torch.float16, self._layout, f.gated, f.curve, p.weight_on_input)
-        shape = shape or (_SMALL_BATCH if self._most_small_pairs >= P else choose_shape(P / E, self._layout))
+    def stages(self, p: Problem, shape: Shape | SmallBatch | None = None) -> tuple[Tensor, Tensor]:
+        """Each pair's hidden values and down's results."""
+        return self._stages(p, shape, *self._pairs(p))
 
-        layer, hidden, down, _held = self._arguments(p, adapted)
-        token_slot, enabled = (p.token_slot, p.slot_enabled) if adapted else (None, None)
-        pairs, types = pairs_cuda.describe(p.topk_ids, token_slot, enabled, p.expert_map, E)
+    def __call__(
+        self, p: Problem, shape: Shape | SmallBatch | None, weights: Tensor | None, shared: Tensor | None, out: Tensor
+    ) -> Tensor:
+        pairs, types = self._pairs(p)
+        return combine(pairs, types, self._stages(p, shape, pairs, types)[1], weights, shared, out)
+
+    def _pairs(self, p: Problem) -> tuple[Pairs, IndexTypes]:
+        token_slot, enabled = (p.token_slot, p.slot_enabled) if self.rank and p.slots else (None, None)
+        return describe(p.topk_ids, token_slot, enabled, p.expert_map, p.experts)
+
+    def _stages(
+        self, p: Problem, shape: Shape | SmallBatch | None, pairs: Pairs, types: IndexTypes
+    ) -> tuple[Tensor, Tensor]:
+        variant, P = _variant(p.x.dtype, self._layout, p.activation, p.weight_on_input), pairs.count
+        if shape is None:
+            shape = _SMALL_BATCH if self._most_small_pairs >= P else choose_shape(P / pairs.experts, self._layout)
+        layer, hidden, down, _held = self._arguments(p, pairs)
         if isinstance(shape, SmallBatch):
             small_batch.launch(p.x.device, variant, shape, layer, pairs, types)
         else:
             _launch(p.x, variant, shape, layer, pairs, types)
         return hidden, down
 
-    def _arguments(self, p: Problem, adapted: bool) -> tuple[LayerArguments, Tensor, Tensor, list[Tensor]]:
+    def _arguments(self, p: Problem, pairs: Pairs) -> tuple[LayerArguments, Tensor, Tensor, list[Tensor]]:
         """With the hidden values, down's results, and the other tensors that they point to."""
-        x, P = p.x.clone() if p.x.data_ptr() % 16 else p.x, p.topk_ids.numel()
+        x, P = p.x.clone() if p.x.data_ptr() % 16 else p.x, pairs.count
         layer = LayerArguments.from_buffer_copy(self._fixed)
         first, second = layer.first, layer.second
         hidden, down, held = x.new_empty(P, first.outputs), x.new_empty(P, second.outputs), [x]
-        first.source, first.pairs_per_row = x.data_ptr(), p.top_k
+        first.source, first.pairs_per_row = x.data_ptr(), pairs.top_k
         first.out = second.source = hidden.data_ptr()
         second.out = down.data_ptr()
         layer.alpha, layer.limit = p.activation.alpha, p.activation.limit
         if p.weight_on_input:
             held.append(p.topk_weights.float())
             layer.input_weights = held[-1].data_ptr()
-        if adapted:
+        if pairs.slots:
             group_bytes = 2 * P * RANK_GROUP
             sizes = (group_bytes * first.a_groups, group_bytes * second.a_groups)
-            shrunk, (first.shrunk, second.shrunk) = allocate(x.device, sizes)
+            shrunk, (first.shrunk, second.shrunk) = allocate(x, sizes)
             held.append(shrunk)
             layer.shared_a = self._shared_a.data_ptr()
         for matmul, q in ((first, p.up), (second, p.down)):
@@ -91,21 +104,21 @@ class HopperExperts:
         return layer, hidden, down, held
 
 
-def _launch(
-    x: Tensor,
-    variant: Variant,
-    shape: Shape,
-    layer: LayerArguments,
-    pairs: pairs_cuda.Pairs,
-    types: pairs_cuda.IndexTypes,
-) -> None:
+@functools.lru_cache
+def _variant(dtype: torch.dtype, layout: str, f: Activation, weight_on_input: bool) -> Variant:
+    if not has_activation(f):
+        raise Unsupported(f"the CUDA experts need {ACTIVATIONS}. Prepare another layer for {f}")
+    return Variant(dtype == torch.float16, layout, f.gated, f.curve, weight_on_input)
+
+
+def _launch(x: Tensor, variant: Variant, shape: Shape, layer: LayerArguments, pairs: Pairs, types: IndexTypes) -> None:
     device, T = x.device, x.shape[0]
     kernel = experts_kernel(device, variant, shape)
-    planned, _plan_memory = plan(device, pairs, types, layer.experts, shape)
+    planned, _plan_memory = plan(x, pairs, types, layer.experts, shape)
     if variant.weights == "fp8":
         first, second, P = layer.first, layer.second, pairs.count
         sizes = (T * first.inputs, P * second.inputs, 4 * T * first.steps, 4 * P * second.steps)
-        _fp8_memory, (first.codes, second.codes, first.scales, second.scales) = allocate(device, sizes)
+        _fp8_memory, (first.codes, second.codes, first.scales, second.scales) = allocate(x, sizes)
         a_block = max(1, _QUANTIZED_STEPS // first.steps)
         arguments = (first, ctypes.c_int(T), ctypes.c_int(a_block))
         quantizing_kernel(device, variant, shape).launch(cdiv(T, a_block), 128, 0, arguments, early=True)

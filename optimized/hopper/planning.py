@@ -26,7 +26,7 @@ def compile_plan(types: pairs_cuda.IndexTypes) -> bytes:
 
 
 def plan(
-    device: torch.device, pairs: pairs_cuda.Pairs, types: pairs_cuda.IndexTypes, experts: int, shape: Shape
+    x: Tensor, pairs: pairs_cuda.Pairs, types: pairs_cuda.IndexTypes, experts: int, shape: Shape
 ) -> tuple[Plan, Tensor]:
     """Launch the sort among that many local experts. The tensor holds what the plan points to."""
     P, E, L = pairs.count, experts, pairs.slots
@@ -34,11 +34,11 @@ def plan(
         raise Unsupported(f"{P} pairs do not fit int32 positions")
     blocks = min(E, P) + P // shape.widest
     segments = min(P, blocks + E * L) if L else 0
-    memory, addresses = allocate(device, (_TOTALS_BYTES, _RUN_BYTES * blocks, _RUN_BYTES * segments, 8 * P, 4 * blocks))
+    memory, addresses = allocate(x, (_TOTALS_BYTES, _RUN_BYTES * blocks, _RUN_BYTES * segments, 8 * P, 4 * blocks))
     out = Plan(*addresses)
     arguments = (pairs, out, ctypes.c_int(E), ctypes.c_int(shape.widest), ctypes.c_int(shape.width_step))
     parts = 8 if P > CLUSTER_PAIRS else 1
-    _kernel(device, types).launch(parts, pairs_cuda.THREADS, 12 * E * (L + 1), arguments, cluster=parts)
+    _kernel(x.device, types).launch(parts, pairs_cuda.THREADS, 12 * E * (L + 1), arguments, cluster=parts)
     return out, memory
 
 
