@@ -61,7 +61,10 @@ class BlockExpectation:
     ) -> None:
         self._problem, self._contract, self._numbers = p, contract, numbers
         self._all = torch.arange(p.tokens, device=p.x.device)
-        self._slack = RoutingSlack(p.routing, contract.format_at("routing_weight"))
+        self._has_batch_scales = p.unrouted().has_batch_scales
+        # Otherwise an expert with a weight of zero leaves no trace, and it does not matter which one was taken.
+        underflow_ties = p.weight_on_input or self._has_batch_scales
+        self._slack = RoutingSlack(p.routing, contract.format_at("routing_weight"), underflow_ties)
         self._exact_ids = reference.route(**vars(p.routing))[0].long()
         weights, error = self._slack.weights(self._all, self._exact_ids)
         gates = _shared_gates(p, contract)
@@ -75,7 +78,9 @@ class BlockExpectation:
     def judge(self, output: Any, **options: bool) -> Verdict:
         if (fault := wrong_form(output, self._problem.x)) is not None:
             return fault
-        ids = self._fitter.likeliest_ids(output, self._choices) if self._has_ties else self._exact_ids
+        ids, is_unclear = self._exact_ids, torch.zeros_like(self._is_real)
+        if self._has_ties:
+            ids, is_unclear = self._fitter.likeliest_ids(output, self._choices)
         exact = self._with_exact_weights(ids)
         if exact.judge(output, diagnose=False).status != "fail":
             return self._unless_unchecked(exact.judge(output, **options))
@@ -88,8 +93,8 @@ class BlockExpectation:
         if is_crowded.any():  # the search may have missed their sets, so only the others can show a fault
             fitted = self._expectation(ids, fit.weights, fit.gates, left_out=is_crowded & is_finite)
         verdict = fitted.judge(output, **options)
-        is_open = is_crowded | (self._is_real & ~self._has_answer)
-        is_scale_open = self._problem.unrouted().has_batch_scales and is_open.any()
+        is_open = is_crowded | is_unclear | (self._is_real & ~self._has_answer)
+        is_scale_open = self._has_batch_scales and is_open.any()
         if verdict.status != "fail":
             reason = f"ties allow some tokens over {MOST_CHOICES} sets of experts, and none of those tried fits"
             return Verdict("inconclusive", reason)

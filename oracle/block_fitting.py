@@ -23,6 +23,7 @@ from moecheck.reference import routing
 _SWEEPS = 8  # the experts' shares are nearly at right angles, so the first does most of the fit
 _NUDGE = 2.0**-12
 _SCAN_STEPS = 33
+_CLEAR_LEAD = 2 * math.log(1e6)  # in Σz², of a set of experts that is a million times as likely as the next
 
 
 class Gates(NamedTuple):
@@ -52,8 +53,8 @@ class Fitter:
     def __init__(self, layer: Subject, contract: Contract, slack: RoutingSlack, gates: Gates) -> None:
         self._layer, self._contract, self._slack, self._gates = layer, contract, slack, gates
 
-    def likeliest_ids(self, output: Tensor, choices: Choices) -> Tensor:
-        """[T, k]: for each token the allowed set that fits its output best."""
+    def likeliest_ids(self, output: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
+        """For each token the allowed set [T, k] that fits its output best, and whether another fits about as well."""
         best, tokens, ids = self._layer.topk_ids.long().clone(), choices.tokens, choices.ids
         if len(crowded := torch.where(choices.is_crowded)[0]):
             width = int(choices.is_possible[crowded].sum(1).max())
@@ -64,12 +65,16 @@ class Fitter:
                 torch.cat([tokens, crowded, crowded[is_allowed]]),
                 torch.cat([ids, best[crowded], found[is_allowed]]),
             )
+        is_unclear = torch.zeros_like(choices.is_crowded)
         if len(tokens):
-            order = self._fits(output, tokens, ids).misfit.argsort(stable=True)
+            misfits = self._fits(output, tokens, ids).misfit
+            order = misfits.argsort(stable=True)
             order = order[tokens[order].argsort(stable=True)]
             firsts = order[tokens[order].diff(prepend=tokens.new_full((1,), -1)) != 0]
             best[tokens[firsts]] = ids[firsts]
-        return best
+            least = misfits.new_zeros(len(best)).index_put_((tokens[firsts],), misfits[firsts])
+            is_unclear = torch.bincount(tokens[misfits <= least[tokens] + _CLEAR_LEAD], minlength=len(best)) > 1
+        return best, is_unclear
 
     def fit(self, output: Tensor, ids: Tensor) -> Fit:
         """The weights within their error that bring each token's experts `ids` [T, k] nearest to the output."""

@@ -18,9 +18,12 @@ _SOFTPLUS_ERROR = 8 * U32
 
 
 class RoutingSlack:
-    """Worst-case bounds for a router that rounds logits, scores and weights to `dtype` at the coarsest."""
+    """Worst-case bounds for a router that rounds logits, scores and weights to `dtype` at the coarsest.
 
-    def __init__(self, p: RouteProblem, dtype: torch.dtype) -> None:
+    A kernel may rank softmax scores, which tie where they underflow. Without `underflow_ties` it ranks the logits.
+    """
+
+    def __init__(self, p: RouteProblem, dtype: torch.dtype, underflow_ties: bool = True) -> None:
         self.problem, self._dtype, router = p, dtype, p.router
         # [T]. Rows with a NaN, a +∞ or too few finite logits have no right answer.
         self.has_answer = (p.logits < math.inf).all(1) & (p.logits.isfinite().sum(1) >= router.top_k)
@@ -50,6 +53,9 @@ class RoutingSlack:
             merit = self.scores + (0 if p.bias is None else p.bias.double())
             slack = self._relative * self.scores + self._absolute + 2 * u * merit.abs()
         self.low, self.high = merit - slack, merit + slack  # [T, E]: what experts are ranked by
+        if router.score == "softmax" and underflow_ties:
+            least, most = ((bound - logits.logsumexp(1, keepdim=True)).exp() for bound in (self.low, self.high))
+            self.low, self.high = least - self._absolute, most + self._absolute
         # The error of the sum that a softmax divides by.
         self._of_softmax = (self.scores * self._relative).sum(1, keepdim=True) * (router.score == "softmax")
 
@@ -60,10 +66,6 @@ class RoutingSlack:
             return (hashed[tokens].sort(1).values == ids.sort(1).values).all(1)
         chosen = torch.zeros_like(low, dtype=torch.bool).scatter_(1, ids, True)
         beats_a_chosen = ~chosen & (low > high.gather(1, ids).amin(1, keepdim=True))
-        if router.score == "softmax":  # a kernel may rank the scores, which tie where they underflow
-            scores, relative, absolute = self.scores[tokens], self._relative[tokens], self._absolute[tokens]
-            least, most = (scores.log() - relative).exp() - absolute, (scores.log() + relative).exp() + absolute
-            beats_a_chosen &= least > most.gather(1, ids).amin(1, keepdim=True)
         if router.groups == 1:
             return ~beats_a_chosen.any(1)
 

@@ -121,6 +121,27 @@ def test_a_token_with_too_many_choices_is_searched_and_never_passed_unseen():
         )
 
 
+def with_scores_that_underflow(**fields):
+    """And the output of a kernel that takes the third expert beside the first."""
+    p = block_problem(Case(6, 64, 32, 4, 2, stage="block", router="softmax", **fields), CPU)
+    p = with_routing(p, logits=torch.tensor([0.0, -200, -300, -400]).expand(6, -1))
+    p.up.weight[2] *= 3
+    return p, output_for(p, torch.tensor([0, 2]).expand(6, -1))
+
+
+@pytest.mark.parametrize("weight_on_input", [False, True])
+def test_any_expert_whose_score_underflows_may_be_taken(weight_on_input):
+    p, output = with_scores_that_underflow(weight_on_input=weight_on_input, bias=True)
+    assert moecheck.judge_block(p, output).status == "pass"
+    assert moecheck.judge_block(p, 1.1 * output).status == "fail"
+
+
+def test_an_expert_that_the_output_does_not_show_may_have_set_the_scale_of_the_batch():
+    verdict = moecheck.judge_block(*with_scores_that_underflow(dtype="float32", input_quantization="fp8-tensor"))
+    assert verdict.status == "inconclusive"
+    assert "may have set the scale" in verdict.reason
+
+
 def test_a_token_without_a_right_routing_is_no_pass():
     p = block_problem(BLOCK, CPU)
     output = output_of(p)
