@@ -14,7 +14,7 @@ from moecheck.core.tensors import named_tensors
 from moecheck.system.graphs import capture, waits_for_device
 
 FLUSH_BYTES = 2**29  # many times any L2, and long enough for the host to queue the next call
-_ZEROED_A_SECOND = 100e9  # bytes of freed memory, by the driver, at the least
+_ZEROED_A_SECOND = 250e9  # bytes of freed memory, by the driver: half of what an H100 does
 
 
 @dataclass(frozen=True)

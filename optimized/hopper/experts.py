@@ -52,7 +52,8 @@ class HopperExperts:
 
     def stages(self, p: Problem, shape: Shape | SmallBatch | None = None) -> tuple[Tensor, Tensor]:
         """Each pair's hidden values and down's results."""
-        return self._stages(p, shape, *self._pairs(p))
+        workspace, down = self._stages(p, shape, *self._pairs(p))
+        return workspace[: len(down) * p.intermediate].view(len(down), -1), down
 
     def __call__(
         self, p: Problem, shape: Shape | SmallBatch | None, weights: Tensor | None, shared: Tensor | None, out: Tensor
@@ -67,41 +68,40 @@ class HopperExperts:
     def _stages(
         self, p: Problem, shape: Shape | SmallBatch | None, pairs: Pairs, types: IndexTypes
     ) -> tuple[Tensor, Tensor]:
+        """A workspace that begins with the hidden values, and down's results."""
         variant, P = _variant(p.x.dtype, self._layout, p.activation, p.weight_on_input), pairs.count
         if shape is None:
             shape = _SMALL_BATCH if self._most_small_pairs >= P else choose_shape(P / pairs.experts, self._layout)
-        layer, hidden, down, _held = self._arguments(p, pairs)
+        layer, workspace, down, _held = self._arguments(p, pairs)
         if isinstance(shape, SmallBatch):
             small_batch.launch(p.x.device, variant, shape, layer, pairs, types)
         else:
             _launch(p.x, variant, shape, layer, pairs, types)
-        return hidden, down
+        return workspace, down
 
     def _arguments(self, p: Problem, pairs: Pairs) -> tuple[LayerArguments, Tensor, Tensor, list[Tensor]]:
-        """With the hidden values, down's results, and the other tensors that they point to."""
+        """With the workspace, down's results, and the other tensors that they point to."""
         x, P = p.x.clone() if p.x.data_ptr() % 16 else p.x, pairs.count
         layer = LayerArguments.from_buffer_copy(self._fixed)
         first, second = layer.first, layer.second
-        hidden, down, held = x.new_empty(P, first.outputs), x.new_empty(P, second.outputs), [x]
+        group_bytes = 2 * P * RANK_GROUP if pairs.slots else 0
+        sizes = (2 * P * first.outputs, group_bytes * first.a_groups, group_bytes * second.a_groups)
+        workspace, (first.out, first.shrunk, second.shrunk) = allocate(x, sizes)
+        down, held = x.new_empty(P, second.outputs), [x]
         first.source, first.pairs_per_row = x.data_ptr(), pairs.top_k
-        first.out = second.source = hidden.data_ptr()
-        second.out = down.data_ptr()
+        second.source, second.out = first.out, down.data_ptr()
         layer.alpha, layer.limit = p.activation.alpha, p.activation.limit
         if p.weight_on_input:
             held.append(p.topk_weights.float())
             layer.input_weights = held[-1].data_ptr()
         if pairs.slots:
-            group_bytes = 2 * P * RANK_GROUP
-            sizes = (group_bytes * first.a_groups, group_bytes * second.a_groups)
-            shrunk, (first.shrunk, second.shrunk) = allocate(x, sizes)
-            held.append(shrunk)
             layer.shared_a = self._shared_a.data_ptr()
         for matmul, q in ((first, p.up), (second, p.down)):
             if rule := q.input_quantization:
                 if rule.scaling not in SCALINGS:
                     raise Unsupported(f"the CUDA experts have no {rule.scaling} scaling. Prepare another layer for it")
                 matmul.rounds_scales_up = rule.scaling == "ceil"
-        return layer, hidden, down, held
+        return layer, workspace, down, held
 
 
 @functools.lru_cache
