@@ -101,6 +101,14 @@ def test_a_peer_that_misses_some_of_its_cells_is_named_too():
     assert list(bench_grid.Contenders({"a": takes_all, "c": takes_none}, {}).without_time(cells)) == ["c"]
 
 
+def test_a_peer_that_takes_no_cell_gives_its_reason_for_a_format_that_it_has():
+    target = load_target("torch-loop")
+    peer = replace(target, supports=replace(target.supports, weight_formats=("int4",), max_slots=0))
+    cases = [Case(1, 32, 32, 2, 1, ranks=(8,), weight_format=name) for name in ("plain", "int4")]
+    cells = [Cell(case, 1.0, {"a": Entry("pass"), "b": Entry("skip", peer.supports.refusal(case))}) for case in cases]
+    assert bench_grid.Contenders({"a": target, "b": peer}, {}).without_time(cells) == {"b": "the limit on slots is 0"}
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang, or its source")
 def test_what_is_timed_of_sglang_follows_its_input_with_each_tactic(device):
     targets = bench_grid.contenders([], {"sglang-lora": "sglang", "sglang-lora-runner": "sglang"}).targets

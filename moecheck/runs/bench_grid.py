@@ -88,7 +88,8 @@ class Contenders(NamedTuple):
                     f"{missed[0].status} in {len(missed)} of the {len(taken)} cells that it takes: {missed[0].reason}"
                 )
             elif not taken:
-                found[name] = cells[0].entries[name].reason
+                in_its_formats = (cell for cell in cells if cell.case.weight_format in target.supports.weight_formats)
+                found[name] = next(in_its_formats, cells[0]).entries[name].reason
         return found
 
 
