@@ -21,6 +21,7 @@ from moecheck.optimized.launching import allocate, cdiv
 from moecheck.optimized.pairs_cuda import IndexTypes, Pairs, describe
 
 _SMALL_BATCH = SmallBatch()
+_CACHE_LINE = 128
 _QUANTIZED_STEPS = 64  # by a thread block, in one round of loads
 
 
@@ -85,7 +86,9 @@ class HopperExperts:
         layer = LayerArguments.from_buffer_copy(self._fixed)
         first, second = layer.first, layer.second
         group_bytes = 2 * P * RANK_GROUP if pairs.slots else 0
-        sizes = (2 * P * first.outputs, group_bytes * first.a_groups, group_bytes * second.a_groups)
+        # Whole lines, or a read of the shrunk values might cache hidden values that are not yet written.
+        hidden_bytes = cdiv(2 * P * first.outputs, _CACHE_LINE) * _CACHE_LINE
+        sizes = (hidden_bytes, group_bytes * first.a_groups, group_bytes * second.a_groups)
         workspace, (first.out, first.shrunk, second.shrunk) = allocate(x, sizes)
         down, held = x.new_empty(P, second.outputs), [x]
         first.source, first.pairs_per_row = x.data_ptr(), pairs.top_k
