@@ -63,7 +63,7 @@ class BlockExpectation:
         self._all = torch.arange(p.tokens, device=p.x.device)
         self._has_batch_scales = p.unrouted().has_batch_scales
         # Otherwise an expert with a weight of zero leaves no trace, and it does not matter which one was taken.
-        underflow_ties = p.weight_on_input or self._has_batch_scales
+        underflow_ties = self._has_batch_scales or (p.weight_on_input and _answers_zeros(p))
         self._slack = RoutingSlack(p.routing, contract.format_at("routing_weight"), underflow_ties)
         self._exact_ids = reference.route(**vars(p.routing))[0].long()
         weights, error = self._slack.weights(self._all, self._exact_ids)
@@ -215,6 +215,12 @@ class _SampledBlock:
             return Verdict("inconclusive", _OPEN_SCALE)
         reason = f"{verdict.reason} A sample of {len(tokens)} of the {len(output):,} tokens was judged.".strip()
         return replace(verdict, reason=reason, tokens=tuple(tokens[t] for t in verdict.tokens), sampled=len(tokens))
+
+
+def _answers_zeros(p: BlockProblem) -> bool:
+    """Whether an expert may make something of an input of zeros."""
+    zero = p.x.new_zeros(1, dtype=torch.float64)
+    return any(q and q.bias is not None for q in (p.gate, p.up, p.down)) or bool(p.activation(zero, zero))
 
 
 def _gated(layer: Problem, gates: Tensor) -> Subject:

@@ -18,7 +18,7 @@ from moecheck.oracle.formula import Arithmetic, outputs
 from moecheck.oracle.rounding import Contract
 from moecheck.oracle.routing_slack import RoutingSlack
 from moecheck.oracle.subject import Subject
-from moecheck.reference import routing
+from moecheck.reference import local_ids, routing
 
 _SWEEPS = 8  # the experts' shares are nearly at right angles, so the first does most of the fit
 _NUDGE = 2.0**-12
@@ -54,7 +54,7 @@ class Fitter:
         self._layer, self._contract, self._slack, self._gates = layer, contract, slack, gates
 
     def likeliest_ids(self, output: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
-        """For each token the allowed set [T, k] that fits its output best, and whether another fits about as well."""
+        """Each token's allowed set [T, k] that fits its output best, and whether other local experts fit as well."""
         best, tokens, ids = self._layer.topk_ids.long().clone(), choices.tokens, choices.ids
         if len(crowded := torch.where(choices.is_crowded)[0]):
             width = int(choices.is_possible[crowded].sum(1).max())
@@ -73,7 +73,8 @@ class Fitter:
             firsts = order[tokens[order].diff(prepend=tokens.new_full((1,), -1)) != 0]
             best[tokens[firsts]] = ids[firsts]
             least = misfits.new_zeros(len(best)).index_put_((tokens[firsts],), misfits[firsts])
-            is_unclear = torch.bincount(tokens[misfits <= least[tokens] + _CLEAR_LEAD], minlength=len(best)) > 1
+            own, of_best = (local_ids(each, self._layer.expert_map).sort(1).values for each in (ids, best[tokens]))
+            is_unclear[tokens[(misfits <= least[tokens] + _CLEAR_LEAD) & (own != of_best).any(1)]] = True
         return best, is_unclear
 
     def fit(self, output: Tensor, ids: Tensor) -> Fit:

@@ -142,6 +142,19 @@ def test_an_expert_that_the_output_does_not_show_may_have_set_the_scale_of_the_b
     assert "may have set the scale" in verdict.reason
 
 
+def test_a_tie_between_experts_of_other_ranks_excuses_nothing():
+    case = Case(6, 64, 32, 4, 2, stage="block", router="softmax", input_quantization="fp8-tensor", local_experts=(0, 1))
+    p = with_routing(block_problem(case, CPU), logits=torch.tensor([2.0, 0, 1, 1]).expand(6, -1))
+    assert moecheck.judge_block(p, output_of(p)).status == "pass"
+    assert moecheck.judge_block(p, 2 * output_of(p)).status == "fail"
+
+
+def test_scores_that_underflow_excuse_nothing_where_their_experts_leave_no_trace():
+    p = block_problem(Case(4, 64, 32, 32, 4, stage="block", router="softmax", weight_on_input=True), CPU)
+    p = with_routing(p, logits=-200 * torch.arange(32.0).expand(4, -1))
+    assert moecheck.judge_block(p, 2 * output_of(p)).status == "fail"
+
+
 def test_a_token_without_a_right_routing_is_no_pass():
     p = block_problem(BLOCK, CPU)
     output = output_of(p)
