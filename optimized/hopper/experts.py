@@ -51,9 +51,9 @@ class HopperExperts:
             self._has_one_a[slots] = [has_one_a] * len(self._has_one_a[slots])
             self._shared_a.fill_(all(self._has_one_a))
 
-    def stages(self, p: Problem, shape: Shape | SmallBatch | None = None) -> tuple[Tensor, Tensor]:
+    def stages(self, p: Problem) -> tuple[Tensor, Tensor]:
         """Each pair's hidden values and down's results."""
-        workspace, down = self._stages(p, shape, *self._pairs(p))
+        workspace, down = self._stages(p, None, *self._pairs(p))
         return workspace[: len(down) * p.intermediate].view(len(down), -1), down
 
     def __call__(
